@@ -1,0 +1,49 @@
+"""Operators that make a tensor from a description of it."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxc.frontend.registry import operator
+from onnxc.ir import dims
+from onnxc.ir.arithmetic import ceil, larger
+from onnxc.ir.builder import current
+from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, is_float
+from onnxc.ir.expr import scalar
+from onnxc.ir.tensor import Tensor, constant, full, tabulate
+
+
+@operator("Constant")
+def constant_(
+    *, value: Array | None, value_float: Any, value_floats: Any, value_int: Any, value_ints: Any
+) -> Tensor:
+    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    for data, dtype in [*forms, (value_int, INT64), (value_ints, INT64)]:
+        if data is not None:
+            return constant(data, dtype)
+    raise ValueError("it has no numeric value")
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Array | None) -> Tensor:
+    fill = np.zeros(1, FLOAT32) if value is None else value
+    return full(shape.sizes(), fill.flat[0], fill.dtype)
+
+
+@operator("Range")
+def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
+    if is_float(start.dtype):
+        steps = (limit.widened() - start.widened()).cast(FLOAT64) / delta.cast(FLOAT64)
+        [count] = larger(ceil(steps), 0).cast(INT64).sizes()
+        wide = start.widened().dtype
+        return tabulate(
+            [count],
+            lambda i: (start[()].widened() + scalar(i[0], wide) * delta[()].widened()).cast(
+                start.dtype
+            ),
+        )
+    [first], [last], [step] = start.sizes(), limit.sizes(), delta.sizes()
+    current().equal(dims.is_equal(step, 0), 0, "whether the step is zero")
+    count = dims.maximum(-((first - last) // step) if step != 1 else last - first, 0)
+    return tabulate([count], lambda i: scalar(first + i[0] * step, start.dtype))

@@ -1,0 +1,106 @@
+"""Operators that read or change a tensor's shape."""
+
+from onnxc.frontend.registry import operator
+from onnxc.ir import dims
+from onnxc.ir.builder import current
+from onnxc.ir.dims import Size
+from onnxc.ir.dtypes import INT64
+from onnxc.ir.tensor import (
+    NotConstantError,
+    Tensor,
+    broadcast_shapes,
+    from_sizes,
+    full,
+    normalized_axis,
+    tabulate,
+)
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Shape")
+def shape_(x: Tensor, *, start: int | None, end: int | None) -> Tensor:
+    return from_sizes(x.shape[start:end])
+
+
+@operator("Size")
+def size_(x: Tensor) -> Tensor:
+    return full((), x.size, INT64)
+
+
+@operator("Reshape")
+def reshape(
+    x: Tensor, requested: Tensor | None, *, shape: list[int] | None, allowzero: int = 0
+) -> Tensor:
+    sizes: list[Size] = list(shape or []) if requested is None else requested.sizes()
+    for size in sizes:
+        current().require(-1, "<=", size, "a requested size is below -1")
+    if not allowzero:  # 0 copies the input's size
+        sizes[: x.rank] = [_or_copied(size, old, x) for size, old in zip(sizes, x.shape)]
+    unknown = [dims.is_less(size, 0) for size in sizes]
+    current().require(sum(unknown), "<=", 1, "the number of sizes that are -1")
+    others = dims.product(map(dims.choose, unknown, [1] * len(sizes), sizes))
+    return x.reshape(
+        dims.choose(flag, x.size // others, size) for flag, size in zip(unknown, sizes)
+    )
+
+
+def _or_copied(size: Size, old: Size, x: Tensor) -> Size:
+    """A size made of the input's own dimensions stands as it is, even when it is 0.
+
+    The input is empty then, and so is the result. This keeps exporters' shapes simple.
+    """
+    if size == old or (size != 0 and dims.at_most(0, size) and x.size % size == 0):
+        return size
+    return dims.choose(dims.is_equal(size, 0), old, size)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshape([dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes_input: Tensor | None, *, axes: list[int] | None) -> Tensor:
+    chosen = axes if axes_input is None else axes_input.ints()
+    if not chosen:
+        if not dims.is_static(x.shape):
+            raise NotConstantError(from_sizes(x.shape).value)
+        chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
+    removed = {x.axis(axis) for axis in chosen}
+    for axis in sorted(removed):
+        current().equal(x.shape[axis], 1, f"the size of the squeezed axis {axis}")
+    kept = [axis for axis in range(x.rank) if axis not in removed]
+    return tabulate(
+        [x.shape[axis] for axis in kept],
+        lambda i: x[(0 if axis in removed else i[kept.index(axis)] for axis in range(x.rank))],
+    )
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes_input: Tensor | None, *, axes: list[int] | None) -> Tensor:
+    chosen = (axes or []) if axes_input is None else axes_input.ints()
+    rank = x.rank + len(chosen)
+    added = {normalized_axis(axis, rank) for axis in chosen}
+    if len(added) < len(chosen):
+        raise ValueError("an axis is repeated")
+    sizes = iter(x.shape)
+    shape = [1 if axis in added else next(sizes) for axis in range(rank)]
+    return tabulate(shape, lambda i: x[(i[axis] for axis in range(rank) if axis not in added)])
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None) -> Tensor:
+    order = list(reversed(range(x.rank))) if perm is None else [x.axis(axis) for axis in perm]
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError(f"{perm} is not a permutation of the axes")
+    return x.transpose(order)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return x.expand(broadcast_shapes(x.shape, tuple(shape.sizes())))

@@ -1,0 +1,79 @@
+"""The table of operator definitions."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, TypeVar
+
+from onnxc.ir.dtypes import FLOAT32, is_float
+from onnxc.ir.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    since: int
+    widen: bool
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    def __call__(self, operands: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+        """Trace the definition. Inputs and attributes that are absent and lack a default are None."""
+        required = [p for p in self.parameters if p.default is p.empty]
+        missing = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in required) - len(operands)
+        keywords = {p.name: None for p in required if p.kind is p.KEYWORD_ONLY} | {
+            p.name: attributes[p.name]
+            for p in self.parameters
+            if p.kind is p.KEYWORD_ONLY and p.name in attributes
+        }
+        narrow = operands[0].dtype if self.widen and is_float(operands[0].dtype) else None
+        if narrow is not None:
+            operands = [x.widened() if isinstance(x, Tensor) else x for x in operands]
+        results = self.function(*operands, *[None] * missing, **keywords)
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        if narrow is not None and results[0].dtype == FLOAT32:
+            results[0] = results[0].cast(narrow)
+        return results
+
+
+_definitions: dict[tuple[str, str], list[Definition]] = {}
+
+
+def operator(
+    *op_types: str, since: int = 1, domain: str = "", widen: bool = False
+) -> Callable[[Function], Function]:
+    """Define operators from opset `since` until their next definition.
+
+    The function takes the node's inputs by position and its attributes by keyword, with defaults
+    from the schema. It may also ask for `output_count` and `opset`. With `widen`, narrow floats
+    arrive as float32, and the first result goes back to the first input's type.
+    """
+
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            _definitions.setdefault((domain, op_type), []).append(
+                Definition(function, since, widen)
+            )
+        return function
+
+    return register
+
+
+@cache
+def definitions() -> dict[tuple[str, str], list[Definition]]:
+    package = import_module("onnxc.frontend.ops")
+    for module in pkgutil.iter_modules(package.__path__):
+        import_module(f"{package.__name__}.{module.name}")
+    return _definitions
+
+
+def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
+    candidates = (d for d in definitions().get((domain, op_type), []) if d.since <= opset)
+    return max(candidates, key=lambda definition: definition.since, default=None)

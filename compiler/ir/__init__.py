@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs of operators and primitives."""

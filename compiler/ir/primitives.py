@@ -1,0 +1,271 @@
+"""The primitives that every operator is defined by, and the ops that group them.
+
+In a primitive's expressions, `i0, i1, ...` index its output and `k0, k1, ...` its `extents`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from onnxc.ir.dims import Shape, Size, Symbol
+from onnxc.ir.dtypes import DType
+from onnxc.ir.expr import Expr, as_size, parameter, scalar
+from onnxc.ir.graph import Graph, Op
+from onnxc.ir.values import Value
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """output[i...] = body"""
+
+    body: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, body=change(self.body))
+
+
+def accumulator(position: int, dtype: DType) -> Expr:
+    return parameter(f"total{position}", dtype)
+
+
+def incoming(position: int, dtype: DType) -> Expr:
+    return parameter(f"next{position}", dtype)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """outputs[i...] = the terms at every k..., combined in any order, starting from `identity`.
+
+    `combine` is written over `accumulator` and `incoming`, with one entry for each output.
+    """
+
+    extents: Shape
+    terms: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+    combine: tuple[Expr, ...]
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.terms
+
+    def sizes(self) -> Shape:
+        return self.extents
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, terms=tuple(map(change, self.terms)))
+
+
+@dataclass(frozen=True)
+class Contract(Op):
+    """output[i...] = the sum over k... of left * right. Where one is a weight, it is `right`."""
+
+    extents: Shape
+    left: Expr
+    right: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.left, self.right
+
+    def sizes(self) -> Shape:
+        return self.extents
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, left=change(self.left), right=change(self.right))
+
+    def as_reduce(self) -> Reduce:
+        dtype = self.left.dtype
+        total = accumulator(0, dtype) + incoming(0, dtype)
+        return Reduce(self.extents, (self.left * self.right,), (scalar(0, dtype),), (total,))
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """output[i...] = the terms up to and including i along `axis`, combined in order."""
+
+    axis: int
+    term: Expr
+    identity: Expr
+    combine: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.term,)
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, term=change(self.term))
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """output[i...] = initial. Then, at each k... in order, `term` joins output[target] if `when`."""
+
+    initial: Expr
+    extents: Shape
+    when: Expr
+    target: tuple[Expr, ...]
+    term: Expr
+    combine: Expr
+
+    @property
+    def target_indices(self) -> Shape:
+        return tuple(size for index in self.target if (size := as_size(index)) is not None)
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.initial, self.when, *self.target, self.term
+
+    def sizes(self) -> Shape:
+        return self.extents
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        initial, when, *target, term = map(change, self.exprs())
+        return replace(self, initial=initial, when=when, target=tuple(target), term=term)
+
+
+@dataclass(frozen=True)
+class Bind(Op):
+    """Give a symbol the value of one element of an int64 tensor, counted in row-major order."""
+
+    source: Value
+    position: int
+    symbol: Symbol
+
+    def arguments(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+    def with_arguments(self, change: Callable[[Value], Value]) -> Self:
+        return replace(self, source=change(self.source))
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """The output is a run of the source's elements, in the same memory."""
+
+    source: Value
+    start: Size
+
+    def arguments(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    def sizes(self) -> Shape:
+        return (self.start,)
+
+    def with_arguments(self, change: Callable[[Value], Value]) -> Self:
+        return replace(self, source=change(self.source))
+
+
+@dataclass(frozen=True)
+class If(Op):
+    """Run one branch. An output axis that is in `symbols` takes its size from that branch."""
+
+    condition: Size
+    then: Graph
+    otherwise: Graph
+    symbols: tuple[Symbol, ...]
+
+    def graphs(self) -> tuple[Graph, ...]:
+        return self.then, self.otherwise
+
+    def sizes(self) -> Shape:
+        return (self.condition,)
+
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.symbols
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        return replace(self, then=change(self.then), otherwise=change(self.otherwise))
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Run the body `limit` times or, if `conditional`, until the first carried value is false.
+
+    The body maps the carried values to their successors, followed by values to stack. Its first
+    parameter is the iteration, and the rest are the axes of its inputs that change in size. The
+    outputs are the last carried values and the stacks; an axis of theirs that is in `symbols`
+    takes the size that it ends with.
+    """
+
+    limit: Size
+    conditional: bool
+    initial: tuple[Value, ...]
+    body: Graph
+    symbols: tuple[Symbol, ...]
+
+    def arguments(self) -> tuple[Value, ...]:
+        return self.initial
+
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def sizes(self) -> Shape:
+        return (self.limit,)
+
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.symbols
+
+    def with_arguments(self, change: Callable[[Value], Value]) -> Self:
+        return replace(self, initial=tuple(map(change, self.initial)))
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        return replace(self, body=change(self.body))
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """Primitives that run as one kernel. The body's outputs are the node's.
+
+    In an "epilogue" kernel, the first node reduces or contracts, and the others are maps that
+    read its results at their own index. In a "rows" kernel, the leading axes of every node make
+    `rows` rows, and row r of a node reads only row r of the others.
+    """
+
+    kind: Literal["epilogue", "rows"]
+    body: Graph
+    rows: Size = 1
+
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        return replace(self, body=change(self.body))
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Op):
+    """An ONNX node, with the primitives that compute it. An unknown operator has no body.
+
+    `operands` are in ONNX's order, with None for an omitted one. `attributes` are as the model
+    gave them. `output_names` has an empty name for each output that the node does not have.
+    """
+
+    domain: str
+    op_type: str
+    opset: int
+    operands: tuple[Value | None, ...]
+    attributes: Mapping[str, Any]
+    output_names: tuple[str, ...]
+    body: Graph | None
+
+    def arguments(self) -> tuple[Value, ...]:
+        return tuple(value for value in self.operands if value is not None)
+
+    def graphs(self) -> tuple[Graph, ...]:
+        return () if self.body is None else (self.body,)
+
+    def binds(self) -> tuple[Symbol, ...]:
+        return () if self.body is None else tuple(self.body.binders)
+
+    def is_repeatable(self) -> bool:
+        return self.body is not None and super().is_repeatable()
+
+    def with_arguments(self, change: Callable[[Value], Value]) -> Self:
+        return replace(self, operands=tuple(value and change(value) for value in self.operands))
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        return self if self.body is None else replace(self, body=change(self.body))

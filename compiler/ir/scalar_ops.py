@@ -1,0 +1,96 @@
+"""What each scalar operation means, in NumPy. Every target must agree with this table.
+
+Operands have one type, which is also the result's, except for comparisons and selections.
+Integers wrap. Integer `div` rounds toward zero, `rem` takes the dividend's sign, and both give
+zero for a zero divisor. `min` and `max` propagate NaN. Shifts by the type's width or more shift
+everything out.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnxc.ir.dtypes import BOOL, FLOAT32, INT64, Array, DType, is_float, is_integer
+
+
+def _divide(left: Array, right: Array) -> Any:
+    if is_float(left.dtype):
+        return left / right
+    return (left - np.fmod(left, right)) // right
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    """Convert as C does. A float outside an integer type's range gives an unspecified value."""
+    if is_float(x.dtype) and is_integer(dtype) and dtype.itemsize < 8:
+        x = x.astype(INT64)
+    elif x.dtype != dtype and not (np.can_cast(x.dtype, dtype, "unsafe")):
+        x = x.astype(FLOAT32)  # ml_dtypes has no direct casts between some narrow types
+    return x.astype(dtype)
+
+
+COMPARISONS = ("eq", "ne", "lt", "le")
+SELECTIONS = ("select", "guard")  # a guard also keeps the arm that it rejects from loading
+TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
+    "exp": np.exp,
+    "log": np.log,
+    "pow": np.power,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+}
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **TRANSCENDENTAL,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "rint": np.rint,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "select": np.where,
+    "guard": np.where,
+}
+
+
+def compute(op: str, operands: list[Array], dtype: DType) -> Array:
+    """Apply an operation elementwise, with broadcasting. `dtype` is the result's."""
+    with np.errstate(all="ignore"):
+        if op == "cast":
+            return cast(operands[0], dtype)
+        if op == "bitcast":
+            return operands[0].view(dtype)
+        return np.asarray(_OPERATIONS[op](*operands), BOOL if op in COMPARISONS else dtype)

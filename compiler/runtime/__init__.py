@@ -1,0 +1,1 @@
+"""Loading and calling artifacts. This needs only NumPy and llvmlite."""
