@@ -16,21 +16,20 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
 def read_model(source: Source) -> onnx.ModelProto:
-    if isinstance(source, onnx.ModelProto):
-        model, label = source, "the model"
-    elif isinstance(source, bytes | bytearray | memoryview | str | os.PathLike):
-        is_path = isinstance(source, str | os.PathLike)
-        label = repr(os.fspath(source)) if is_path else "the model"
-        try:
-            model = (
-                onnx.load(os.fspath(source)) if is_path else onnx.load_from_string(bytes(source))
-            )
-        except OSError as error:
-            raise ModelError(f"cannot read {label}: {error.strerror or error}") from error
-        except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"{label} is not a readable ONNX model: {error}") from error
-    else:
-        raise ModelError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
+    label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
+    try:
+        if isinstance(source, onnx.ModelProto):
+            model = source
+        elif isinstance(source, str | os.PathLike):
+            model = onnx.load(source)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            model = onnx.load_from_string(bytes(source))
+        else:
+            raise ModelError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
+    except OSError as error:
+        raise ModelError(f"cannot read {label}: {error.strerror or error}") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"{label} is not a readable ONNX model: {error}") from error
     if not model.graph.output:
         raise ModelError(f"{label} is empty, or is not an ONNX model: it has no outputs")
     return model

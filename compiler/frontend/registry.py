@@ -25,7 +25,7 @@ class Definition:
         return list(inspect.signature(self.function).parameters.values())
 
     def __call__(self, operands: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
-        """Trace the definition. Inputs and attributes that are absent and lack a default are None."""
+        """Trace the definition. An absent input or attribute with no default is None."""
         required = [p for p in self.parameters if p.default is p.empty]
         missing = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in required) - len(operands)
         keywords = {p.name: None for p in required if p.kind is p.KEYWORD_ONLY} | {

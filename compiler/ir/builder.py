@@ -12,9 +12,10 @@ from onnxc.errors import ModelError
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size, Symbol
 from onnxc.ir.dtypes import DType
+from onnxc.ir.expr import Rewriter
 from onnxc.ir.graph import Check, Graph, Node, Op
 from onnxc.ir.known import KnownValues
-from onnxc.ir.polynomial import Atom, Bound, as_atom, atoms_of, linear_in, variables_of
+from onnxc.ir.polynomial import Atom, Bound, atoms_of, linear_in, variables_of
 from onnxc.ir.values import Origin, Value
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -97,25 +98,22 @@ class Builder:
         return result
 
     def merged(self, size: Size) -> Size:
-        while (atom := as_atom(size)) in self.merges:
-            size = self.merges[atom]
+        while not self.merges.keys().isdisjoint(dims.nested_atoms(size)):
+            size = Rewriter(self.merges).size(size)
         return size
 
     def _merge(self, first: Size, second: Size) -> None:
-        first, second = sorted(map(self.merged, (first, second)), key=lambda size: len(str(size)))
-        for simpler, other in (first, second), (second, first):
-            call = dims.as_call(other, "broadcast")
-            if call and call not in dims.nested_atoms(simpler):
-                self.merges[call] = simpler
-                return
-        symbols = [atom for atom in atoms_of(first - second) if atom in self.parameters]
-        for symbol in sorted(symbols, key=self.parameters.index, reverse=True):
-            parts = linear_in(first - second, symbol)
-            if parts and parts[0] in (1, -1) and symbol not in self.merges:
-                solution = self.merged(-parts[0] * parts[1])
-                is_size = isinstance(solution, int) and solution >= 0
-                if is_size or (as_atom(solution) in self.parameters and solution != symbol.dim):
-                    self.merges[symbol] = solution
+        """Solve for the latest input symbol, or failing that for a broadcast."""
+        difference = self.merged(first) - self.merged(second)
+        atoms = list(atoms_of(difference))
+        symbols = [symbol for symbol in reversed(self.parameters) if symbol in atoms]
+        broadcasts = [atom for atom in atoms if dims.as_call(atom, "broadcast")]
+        for unknown in (*symbols, *sorted(broadcasts, key=lambda atom: -len(atom.arguments))):
+            parts = linear_in(difference, unknown)
+            if parts and parts[0] in (1, -1):
+                solution = -parts[0] * parts[1]
+                if dims.at_most(0, solution) and unknown not in dims.nested_atoms(solution):
+                    self.merges[unknown] = solution
                     return
 
     def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:

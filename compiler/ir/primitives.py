@@ -100,7 +100,7 @@ class Scan(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """output[i...] = initial. Then, at each k... in order, `term` joins output[target] if `when`."""
+    """output[i...] = initial. Then at each k... in order, if `when`, `term` joins [target]."""
 
     initial: Expr
     extents: Shape

@@ -88,7 +88,8 @@ class Printer:
         if isinstance(op, Map):
             return f"map {self.expr(op.body)}"
         if isinstance(op, Contract):
-            return f"contract over [{self.sizes(op.extents)}] {self.expr(op.left)} * {self.expr(op.right)}"
+            product = f"{self.expr(op.left)} * {self.expr(op.right)}"
+            return f"contract over [{self.sizes(op.extents)}] {product}"
         if isinstance(op, Fused):
             return f"fused {op.kind}"
         parts = (

@@ -251,7 +251,7 @@ def contract(
     left: Callable[[Shape, Shape], Expr],
     right: Callable[[Shape, Shape], Expr],
 ) -> Tensor:
-    """Return the sums over k of left(i, k) * right(i, k). Narrow floats sum, and stay, in float32."""
+    """Return the sums over k of left(i, k) * right(i, k), in float32 for narrow floats."""
     shape, extents = tuple(shape), tuple(extents)
     at = dims.indices(shape), dims.indices(extents, "k")
     op = Contract(extents, left(*at).widened(), right(*at).widened())

@@ -66,7 +66,7 @@ for _op_type, _function in _BINARY.items():
 def pow_(x: Tensor, y: Tensor, *, axis: int | None) -> Tensor:
     y = _aligned(y, x, axis)
     known = y.known() if y.size == 1 else None
-    exponent = None if known is None else float(known.flat[0])
+    exponent = float("nan") if known is None else float(known.flat[0])
 
     def body(base: Expr, other: Expr) -> Expr:
         base = base.widened()
