@@ -13,6 +13,7 @@ from onnxc.errors import ModelError, UnsupportedError
 from onnxc.ir.dtypes import Array, DType
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+StoredTensor: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 
 def read_model(source: Source) -> onnx.ModelProto:
@@ -47,12 +48,34 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def tensor_data(tensor: onnx.TensorProto) -> Array:
+def initializers(graph: onnx.GraphProto) -> dict[str, StoredTensor]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
+
+
+def tensor_data(tensor: StoredTensor) -> Array:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _densified(tensor)
     element_type(tensor.data_type)
     try:
         return numpy_helper.to_array(tensor)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot read the tensor {tensor.name!r}: {error}") from error
+
+
+def _densified(tensor: onnx.SparseTensorProto) -> Array:
+    """The indices are either row-major positions, or rows of coordinates."""
+    values = tensor_data(tensor.values)
+    try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if values.size:
+            indices = tensor_data(tensor.indices)
+            shape = (dense.size,) if indices.ndim == 1 else dense.shape
+            positions = np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), shape)
+            dense.reshape(-1)[positions] = values
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"cannot read the tensor {tensor.values.name!r}: {error}") from error
+    return dense
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
@@ -61,7 +84,7 @@ def attribute_value(attribute: AttributeProto) -> Any:
         return value.decode(errors="replace")
     if attribute.type == AttributeProto.STRINGS:
         return [text.decode(errors="replace") for text in value]
-    return tensor_data(value) if attribute.type == AttributeProto.TENSOR else value
+    return tensor_data(value) if isinstance(value, StoredTensor) else value
 
 
 @cache

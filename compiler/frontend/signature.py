@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxc.errors import InputError, UnsupportedError
-from onnxc.frontend.protos import element_type, tensor_data
+from onnxc.frontend.protos import element_type, initializers, tensor_data
 from onnxc.ir.dims import Shape, Size, Symbol
 from onnxc.ir.dtypes import Array, DType
 from onnxc.ir.polynomial import as_atom
@@ -53,12 +53,12 @@ def read_inputs(
     model: onnx.ModelProto, shapes: Shapes, constants: Constants
 ) -> tuple[list[Input], dict[str, Array]]:
     """Return the inputs that calls supply, and the values of those that are pinned."""
-    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    stored = initializers(model.graph)
     if isinstance(constants, str) and constants != "initializers":
         raise InputError(f"constants must be a mapping or 'initializers', got {constants!r}")
     frozen = isinstance(constants, str) or model.ir_version < _FIRST_IR_WITH_OPTIONAL_INPUTS
     pins = {} if isinstance(constants, str) else constants
-    declared = {i.name: i for i in model.graph.input if not (frozen and i.name in initializers)}
+    declared = {i.name: i for i in model.graph.input if not (frozen and i.name in stored)}
     for name in (*shapes, *pins):
         if name not in declared:
             raise InputError(f"the model has no input {name!r}: its inputs are {list(declared)}")
@@ -70,7 +70,7 @@ def read_inputs(
         if not info.type.HasField("tensor_type"):
             raise UnsupportedError(f"input {name!r} is not a tensor")
         dtype, axes = element_type(info.type.tensor_type.elem_type), declared_shape(info)
-        default = tensor_data(initializers[name]) if name in initializers else None
+        default = tensor_data(stored[name]) if name in stored else None
         if name in pins:
             expected = TensorInfo(name, dtype, np.shape(pins[name]) if axes is None else axes)
             pinned[name] = converted(pins[name], expected).copy()

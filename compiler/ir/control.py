@@ -6,16 +6,20 @@ from onnxc.errors import ModelError, UnsupportedError
 from onnxc.ir import dims
 from onnxc.ir.builder import Builder, current
 from onnxc.ir.dims import Shape, Size, Symbol
-from onnxc.ir.dtypes import BOOL
+from onnxc.ir.dtypes import BOOL, INT64
 from onnxc.ir.expr import const
 from onnxc.ir.graph import Graph
 from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import If, Loop
-from onnxc.ir.tensor import Tensor
+from onnxc.ir.tensor import NotConstantError, Tensor, full
 from onnxc.ir.values import Value
 
 Arm = Callable[[], Sequence[Tensor]]
 Step = Callable[[Size, list[Tensor]], Sequence[Tensor]]
+
+
+class RanksDifferError(NotConstantError):
+    """The rank of a branch's result depends on the condition, which is `value`."""
 
 
 class _Outside:
@@ -36,18 +40,26 @@ class _Outside:
 
 
 def branch(condition: Size, then: Arm, otherwise: Arm) -> list[Tensor]:
-    """Return the results of `then` if the condition is not zero, and else of `otherwise`."""
+    """Return the results of `then` if the condition is not zero, and else of `otherwise`.
+
+    An arm that is not valid for the shapes at hand only fails the calls that take it.
+    """
     if isinstance(condition, int):
         return list(then() if condition else otherwise())
     outer, graphs = current(), []
-    for arm in then, otherwise:
-        with Builder(parent=outer).active() as builder:
-            graphs.append(builder.graph((), [result.value for result in arm()]))
+    is_zero = dims.is_equal(condition, 0)
+    for arm, other, is_taken in (then, otherwise, 1 - is_zero), (otherwise, then, is_zero):
+        try:
+            with Builder(parent=outer).active() as builder:
+                graphs.append(builder.graph((), [result.value for result in arm()]))
+        except ModelError as error:
+            outer.require(is_taken, "==", 0, f"whether an invalid branch is taken ({error})")
+            return list(other())
     first, second = graphs
     if [v.dtype for v in first.outputs] != [v.dtype for v in second.outputs]:
         raise ModelError(f"{outer.origin}: the branches' results differ in number or type")
     if [len(v.shape) for v in first.outputs] != [len(v.shape) for v in second.outputs]:
-        raise UnsupportedError(f"{outer.origin}: the branches' results differ in rank")
+        raise RanksDifferError(full((), condition, INT64).value)
     outside = _Outside(first, second)
     results = [
         (a.dtype, tuple(map(outside.size, a.shape, b.shape)))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import reduce
 
-from onnxc.frontend.protos import element_type
 from onnxc.frontend.registry import operator
 from onnxc.ir.arithmetic import is_nan, larger, power, smaller, sqrt, where
 from onnxc.ir.dtypes import FLOAT64, INT64, is_float
@@ -111,8 +110,3 @@ def is_nan_(x: Tensor) -> Tensor:
 @operator("Where")
 def where_(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     return where(condition, chosen, otherwise)
-
-
-@operator("Cast", since=6)
-def cast(x: Tensor, *, to: int) -> Tensor:
-    return x.cast(element_type(to))

@@ -1,0 +1,158 @@
+"""Trace the nodes of an ONNX graph into the current IR graph, each by its definition."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+from onnx import NodeProto
+
+from onnxc.errors import ModelError, UnsupportedError
+from onnxc.frontend import protos
+from onnxc.frontend.functions import Library
+from onnxc.frontend.nodes import absorbed, in_order, origin_of, read_by
+from onnxc.frontend.registry import find_definition
+from onnxc.ir.builder import current
+from onnxc.ir.control import RanksDifferError
+from onnxc.ir.dtypes import Array
+from onnxc.ir.graph import Graph, Node
+from onnxc.ir.primitives import Operator
+from onnxc.ir.tensor import Tensor
+from onnxc.ir.values import Origin, Value
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors that one ONNX graph can name.
+
+    The nodes of a standard function's body are `anonymous`: the user never wrote them, so their
+    primitives belong to the node that calls the function.
+    """
+
+    library: Library
+    tensors: ChainMap[str, Tensor]
+    anonymous: bool = False
+
+    def define_constants(self, arrays: Mapping[str, Array]) -> None:
+        self.tensors.update({name: Tensor(Value.constant(a, name)) for name, a in arrays.items()})
+
+    def trace(self, graph: onnx.GraphProto) -> list[Tensor]:
+        return self._trace(graph.node, [info.name for info in graph.output])
+
+    def _trace(self, listed: Sequence[NodeProto], outputs: Sequence[str]) -> list[Tensor]:
+        builder, position = current(), 0
+        enclosing = builder.origin
+        nodes = in_order(list(self.library.inlined(listed)), self.tensors)
+        while position < len(nodes):
+            if nodes[position].op_type == "If":
+                position += self._trace_if(nodes[position], nodes[position + 1 :], outputs)
+            else:
+                self._trace_node(nodes[position])
+            position += 1
+        builder.origin = enclosing
+        return [self._lookup(name, "the graph's output") for name in outputs]
+
+    def _trace_if(self, node: NodeProto, following: list[NodeProto], outputs: Sequence[str]) -> int:
+        """Move following nodes into the branches until the ranks agree, and return how many."""
+        builder, count, longer = current(), 0, node
+        start, checks = len(builder.nodes), builder.checks.copy()
+        while True:
+            try:
+                self._trace_node(longer)
+            except RanksDifferError:
+                if count == len(following):
+                    raise
+            else:
+                return count
+            del builder.nodes[start:]
+            builder.checks = checks.copy()
+            count = min(count * 3 // 2 + 1, len(following))  # growing by steps would be quadratic
+            needed = set(outputs).union(*map(read_by, following[count:]))
+            longer = absorbed(node, following[:count], needed, self.library.renamer)
+
+    def _lookup(self, name: str, reader: object) -> Tensor:
+        if name not in self.tensors:
+            raise ModelError(f"{reader} needs the tensor {name!r}, which nothing defines")
+        return self.tensors[name]
+
+    def _trace_node(self, node: NodeProto) -> None:
+        builder = current()
+        origin = builder.origin if builder.origin and self.anonymous else origin_of(node)
+        builder.origin = origin
+        operands = [self._lookup(name, origin) if name else None for name in node.input]
+        start = len(builder.nodes)
+        try:
+            results = self._call(node, operands)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # Definitions assume what the specification requires of types, ranks and attributes.
+            got = ", ".join("none" if x is None else f"{x.dtype}{list(x.shape)}" for x in operands)
+            raise ModelError(f"{origin} is not valid for the inputs ({got}): {error}") from error
+        if len(results) < len(list(filter(None, node.output))):
+            raise UnsupportedError(f"{origin} has {len(node.output)} outputs, not {len(results)}")
+        if not self.anonymous:
+            results = self._group(node, origin, operands, results, start)
+        self.tensors.update(results)
+
+    def _call(self, node: NodeProto, operands: list[Tensor | None]) -> dict[str, Tensor]:
+        domain, opset = protos.canonical_domain(node.domain), self.library.opset(node)
+        definition = find_definition(domain, node.op_type, opset)
+        if definition is None:
+            names = list(filter(None, node.output))
+            inner = Scope(self.library, self.tensors.new_child(), anonymous=True)
+            return dict(zip(names, inner._trace(self.library.standard_body(node, operands), names)))
+        attributes = protos.default_attributes(domain, node.op_type, opset).copy()
+        for attribute in node.attribute:
+            value = protos.attribute_value(attribute)
+            is_graph = isinstance(value, onnx.GraphProto)
+            attributes[attribute.name] = Subgraph(value, self) if is_graph else value
+        attributes |= {"output_count": len(node.output), "opset": opset}
+        return {name: y for name, y in zip(node.output, definition(operands, attributes)) if name}
+
+    def _group(
+        self,
+        node: NodeProto,
+        origin: Origin,
+        operands: list[Tensor | None],
+        results: dict[str, Tensor],
+        start: int,
+    ) -> dict[str, Tensor]:
+        """Name the results, and make one operator of the primitives from `start` on."""
+        builder, named = current(), {}
+        made = {value for member in builder.nodes[start:] for value in member.outputs}
+        for name, result in results.items():
+            is_literal = not operands and result.value.data is not None
+            is_own = not result.value.name and (is_literal or result.value in made)
+            named[name] = result if is_own else result.copy()
+            named[name].value.name = name
+        if len(builder.nodes) > start:
+            outputs = tuple(result.value for result in named.values())
+            op = Operator(
+                protos.canonical_domain(node.domain),
+                node.op_type,
+                self.library.opset(node),
+                tuple(None if x is None else x.value for x in operands),
+                {attribute.name: attribute for attribute in node.attribute},
+                tuple(node.output),
+                Graph((), tuple(builder.nodes[start:]), outputs),
+            )
+            builder.nodes[start:] = [Node(op, outputs, (origin,))]
+        return named
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it traces its nodes into the current graph."""
+
+    graph: onnx.GraphProto
+    outer: Scope
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        scope = replace(self.outer, tensors=self.outer.tensors.new_child())
+        stored = protos.initializers(self.graph).items()
+        scope.define_constants({name: protos.tensor_data(tensor) for name, tensor in stored})
+        if len(arguments) > len(self.graph.input):
+            raise ModelError(f"{current().origin}: its graph takes too few inputs")
+        scope.tensors.update(zip((info.name for info in self.graph.input), arguments))
+        return scope.trace(self.graph)
