@@ -1,9 +1,17 @@
 """Activation functions."""
 
+import math
+from collections.abc import Callable
+
+from onnxc.errors import UnsupportedError
+from onnxc.frontend.ops.elementwise import as_float
+from onnxc.frontend.ops.reduction import position_of
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
-from onnxc.ir.arithmetic import exp, larger
-from onnxc.ir.tensor import Tensor
+from onnxc.ir.arithmetic import erf, exp, larger, smaller, tanh, where
+from onnxc.ir.builder import current
+from onnxc.ir.dtypes import BOOL
+from onnxc.ir.tensor import Tensor, full, tabulate
 
 
 @operator("Relu")
@@ -11,9 +19,112 @@ def relu(x: Tensor) -> Tensor:
     return larger(x, 0)
 
 
+@operator("LeakyRelu", widen=True)
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x < 0, x * alpha, x)
+
+
+@operator("PRelu", since=7)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return where(x < 0, x * slope.expand(x.shape), x)
+
+
+@operator("PRelu")
+def prelu_per_channel(x: Tensor, slope: Tensor) -> Tensor:
+    """Before opset 7, a vector of slopes was for the channels."""
+    trailing = x.rank - 2 if slope.rank == 1 else 0
+    return prelu(x, slope.reshape(slope.shape + (1,) * trailing))
+
+
+@operator("ThresholdedRelu", widen=True)
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+@operator("Elu", widen=True)
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x < 0, alpha * x.apply("expm1", x), x)
+
+
+@operator("Selu", widen=True)
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return gamma * elu(x, alpha=alpha)
+
+
+@operator("Celu", widen=True)
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    return larger(x, 0) + smaller(alpha * x.apply("expm1", x / alpha), 0)
+
+
+@operator("Shrink", widen=True)
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    real = as_float(x)
+    return where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)).cast(x.dtype)
+
+
 @operator("Sigmoid", widen=True)
 def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + exp(-x))
+
+
+@operator("HardSigmoid", widen=True)
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return larger(smaller(x * alpha + beta, 1), 0)
+
+
+@operator("HardSwish", widen=True)
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@operator("Swish", widen=True)
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x / (1 + exp(x * -alpha))
+
+
+@operator("Softplus", widen=True)
+def softplus(x: Tensor) -> Tensor:
+    return larger(x, 0) + x.apply("log1p", exp(-abs(x)))
+
+
+@operator("Softsign", widen=True)
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@operator("Mish", widen=True)
+def mish(x: Tensor) -> Tensor:
+    """tanh(softplus(x)) needs only one exponential, and is 1 in any precision beyond 20."""
+    growth = exp(smaller(x, 20))
+    excess = growth * (growth + 2)
+    return x * (excess / (excess + 2))
+
+
+@operator("Gelu", widen=True)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    raise ValueError(f"unknown approximation {approximate!r}")
+
+
+def _gated(gate: Tensor, value: Tensor) -> Tensor:
+    if gate.rank != value.rank:
+        raise ValueError("the gate and the value differ in rank")
+    for size, expected in zip(value.shape, gate.shape):
+        current().equal(size, expected, "the gate and the value differ in shape")
+    return tabulate(gate.shape, lambda i: gate[i] * value[i])
+
+
+@operator("SwiGLU", widen=True)
+def swiglu(gate: Tensor, value: Tensor, *, alpha: float) -> Tensor:
+    return _gated(swish(gate, alpha=alpha), value)
+
+
+@operator("GeGLU", widen=True)
+def geglu(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
+    return _gated(gelu(gate, approximate=approximate), value)
 
 
 @operator("Softmax", since=13, widen=True)
@@ -22,9 +133,42 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
     return weights / weights.sum(axis, keepdims=True)
 
 
-@operator("Softmax", widen=True)
-def flattened_softmax(x: Tensor, *, axis: int) -> Tensor:
-    """Before opset 13, every axis from `axis` on counted as one."""
+@operator("LogSoftmax", since=13, widen=True)
+def log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    """The peak's own 1 stays out of the sum, where it would swallow tiny probabilities."""
+    shifted = x - x.max(axis, keepdims=True)
+    is_peak = shifted.equals(0)
+    others = where(is_peak, 0, exp(shifted)).sum(axis, keepdims=True)
+    ties = is_peak.cast(x.dtype).sum(axis, keepdims=True) - 1
+    return shifted - x.apply("log1p", others + ties)
+
+
+@operator("Hardmax", since=13, widen=True)
+def hardmax(x: Tensor, *, axis: int) -> Tensor:
     axis = x.axis(axis)
-    rows = x.reshape([*x.shape[:axis], dims.product(x.shape[axis:])])
-    return softmax(rows, axis=-1).reshape(x.shape)
+    best = position_of("max", x, axis)
+    return tabulate(x.shape, lambda i: best[i[:axis] + i[axis + 1 :]].equals(i[axis]).cast(x.dtype))
+
+
+def _define_flattened(op_type: str, function: Callable[..., Tensor]) -> None:
+    @operator(op_type, widen=True)
+    def flattened(x: Tensor, *, axis: int) -> Tensor:
+        """Before opset 13, every axis from `axis` on counted as one."""
+        axis = x.axis(axis)
+        rows = x.reshape([*x.shape[:axis], dims.product(x.shape[axis:])])
+        return function(rows, axis=-1).reshape(x.shape)
+
+
+_define_flattened("Softmax", softmax)
+_define_flattened("LogSoftmax", log_softmax)
+_define_flattened("Hardmax", hardmax)
+
+
+@operator("Dropout")
+def dropout(
+    x: Tensor, ratio: Tensor | None, training: Tensor | None, *, opset: int
+) -> list[Tensor]:
+    is_training = training is not None and training.array().item()
+    if is_training and (ratio is None or ratio.array().item() != 0):
+        raise UnsupportedError(f"{current().origin} is in training mode")
+    return [x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]

@@ -4,21 +4,35 @@ from collections.abc import Callable
 from functools import reduce
 
 from onnxc.frontend.registry import operator
-from onnxc.ir.arithmetic import is_nan, larger, power, smaller, sqrt, where
-from onnxc.ir.dtypes import FLOAT64, INT64, is_float
+from onnxc.ir.arithmetic import erf, is_nan, larger, power, remainder, smaller, sqrt, where
+from onnxc.ir.dtypes import FLOAT64, INT64, is_float, is_signed
 from onnxc.ir.expr import Expr, scalar
 from onnxc.ir.tensor import Tensor, elementwise
 
 _UNARY = {
     "Abs": "abs",
+    "Acos": "acos",
+    "Acosh": "acosh",
+    "Asin": "asin",
+    "Asinh": "asinh",
+    "Atan": "atan",
+    "Atanh": "atanh",
+    "BitwiseNot": "not",
     "Ceil": "ceil",
-    "Erf": "erf",
+    "Cos": "cos",
+    "Cosh": "cosh",
     "Exp": "exp",
+    "Expm1": "expm1",
     "Floor": "floor",
     "Log": "log",
+    "Log1p": "log1p",
     "Neg": "neg",
     "Not": "not",
+    "Round": "rint",
+    "Sin": "sin",
+    "Sinh": "sinh",
     "Sqrt": "sqrt",
+    "Tan": "tan",
     "Tanh": "tanh",
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -29,6 +43,9 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "And": lambda a, b: a & b,
     "Or": lambda a, b: a | b,
     "Xor": lambda a, b: a ^ b,
+    "BitwiseAnd": lambda a, b: a & b,
+    "BitwiseOr": lambda a, b: a | b,
+    "BitwiseXor": lambda a, b: a ^ b,
     "Equal": lambda a, b: a.equals(b),
     "Less": lambda a, b: a < b,
     "LessOrEqual": lambda a, b: a <= b,
@@ -59,6 +76,60 @@ for _op_type, _op in _UNARY.items():
     _define_unary(_op_type, _op)
 for _op_type, _function in _BINARY.items():
     _define_binary(_op_type, _function)
+
+
+@operator("Erf")
+def erf_(x: Tensor) -> Tensor:
+    return erf(as_float(x)).cast(x.dtype)
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Some operators that only make sense for real numbers also accept integers."""
+    return x if is_float(x.dtype) else x.cast(FLOAT64)
+
+
+@operator("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+@operator("Mod", widen=True)
+def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    """The result takes the divisor's sign, or with `fmod` the dividend's."""
+
+    def floored(rest: Expr, divisor: Expr) -> Expr:
+        zero = where(divisor < 0, scalar(-0.0, rest.dtype), 0)
+        moved = where((rest < 0) ^ (divisor < 0), rest + divisor, rest)
+        return where(rest.equals(0), zero, moved)
+
+    rest = remainder(a, b)
+    return rest if fmod else elementwise(floored, rest, b)
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ValueError(f"unknown direction {direction!r}")
+    if is_signed(y.dtype):  # a negative amount shifts everything out
+        y = where(y < 0, 8 * y.dtype.itemsize, y)
+    return x << y if direction == "LEFT" else x >> y
+
+
+@operator("Clip")
+def clip_by_attributes(x: Tensor, *, min: float | None, max: float | None) -> Tensor:
+    x = x if min is None else larger(x, min)
+    return x if max is None else smaller(x, max)
+
+
+@operator("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    x = x if low is None else larger(x, low.reshape(()))
+    return x if high is None else smaller(x, high.reshape(()))
 
 
 @operator("Pow")
@@ -100,6 +171,22 @@ def max_(*operands: Tensor) -> Tensor:
 @operator("Min")
 def min_(*operands: Tensor) -> Tensor:
     return reduce(smaller, operands)
+
+
+@operator("Sum", widen=True)
+def sum_(*operands: Tensor) -> Tensor:
+    return reduce(lambda a, b: a + b, operands)
+
+
+@operator("Mean", widen=True)
+def mean(*operands: Tensor) -> Tensor:
+    return sum_(*operands) / len(operands)
+
+
+@operator("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    x, infinity = x.widened(), float("inf")
+    return (x.equals(-infinity) & detect_negative) | (x.equals(infinity) & detect_positive)
 
 
 @operator("IsNaN")

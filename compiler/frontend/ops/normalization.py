@@ -1,11 +1,15 @@
 """Normalization by given or computed statistics."""
 
+from collections.abc import Sequence
+
 from onnxc.frontend.protos import element_type
 from onnxc.frontend.registry import operator
-from onnxc.ir.arithmetic import sqrt
+from onnxc.ir.arithmetic import power, sqrt, where
 from onnxc.ir.builder import current
+from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import FLOAT64
-from onnxc.ir.tensor import Tensor
+from onnxc.ir.expr import Expr, guard, inside
+from onnxc.ir.tensor import Tensor, reduce
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -44,16 +48,99 @@ def batch_normalization(
     return [x * per_channel(factor, x) + per_channel(shift, x), *statistics]
 
 
+def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `x` with mean 0 and variance 1, its mean, and the inverse of its deviation."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    inverse_deviation = inverse_rms(centred, axes, epsilon)
+    return centred * inverse_deviation, mean, inverse_deviation
+
+
+def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return 1 / sqrt((x * x).mean(axes, keepdims=True) + epsilon)
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """Statistics may be asked for in more precision than the input's, but never get less."""
+    return x.cast(FLOAT64) if element_type(stash_type) == FLOAT64 else x.widened()
+
+
 @operator("LayerNormalization", widen=True)
 def layer_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int, epsilon: float, stash_type: int
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> list[Tensor]:
-    axes, stash = range(x.axis(axis), x.rank), element_type(stash_type)
-    wide = x.cast(stash) if stash == FLOAT64 else x
-    mean = wide.mean(axes, keepdims=True)
-    centred = wide - mean
-    inverse_deviation = 1 / sqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
-    y = (centred * inverse_deviation).cast(x.dtype) * scale.expand(x.shape)
+    """The defaults are for opsets before 17, where only ONNX Runtime has this operator."""
+    y, *statistics = standardized(_stashed(x, stash_type), range(x.axis(axis), x.rank), epsilon)
+    y = y.cast(x.dtype) * scale.cast(x.dtype).expand(x.shape)
     if bias is not None:
-        y += bias.expand(x.shape)
-    return [y, mean.cast(stash), inverse_deviation.cast(stash)]
+        y += bias.cast(x.dtype).expand(x.shape)
+    return [y, *(statistic.cast(element_type(stash_type)) for statistic in statistics)]
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    """ONNX Runtime's optimizer writes the second name, which also returns the factor."""
+    wide, weights = _stashed(x, stash_type), scale.widened()
+    factor = inverse_rms(wide, range(x.axis(axis), x.rank), epsilon)
+    y = (wide * factor).cast(weights.dtype) * weights.expand(x.shape)
+    return [y.cast(scale.dtype), factor.cast(element_type(stash_type))]
+
+
+@operator("InstanceNormalization", widen=True)
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    y, _, _ = standardized(x, range(2, x.rank), epsilon)
+    return y * per_channel(scale, x) + per_channel(bias, x)
+
+
+@operator("GroupNormalization", widen=True)
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    epsilon: float,
+    num_groups: int,
+    opset: int,
+    stash_type: int = 1,
+) -> Tensor:
+    batch, channels, *space = x.shape
+    current().equal(channels % num_groups, 0, "the remainder of the channel count over the groups")
+    groups = _stashed(x, stash_type).reshape([batch, num_groups, channels // num_groups, *space])
+    y = standardized(groups, range(2, groups.rank), epsilon)[0].cast(x.dtype)
+    if opset >= 21:  # before, the parameters were for each group
+        y = y.reshape(x.shape)
+    return (y * per_channel(scale, y) + per_channel(bias, y)).reshape(x.shape)
+
+
+@operator("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    centred = x - x.mean(axes or None, keepdims=True)
+    return centred / (sqrt((centred * centred).mean(axes or None, keepdims=True)) + epsilon)
+
+
+@operator("LpNormalization", widen=True)
+def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
+    if p not in (1, 2):
+        raise ValueError(f"p is {p}, not 1 or 2")
+    norm = abs(x).sum(axis, keepdims=True) if p == 1 else sqrt((x * x).sum(axis, keepdims=True))
+    return where(norm.equals(0), 0, x / norm)
+
+
+@operator("LRN", widen=True)
+def lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    def square(i: Shape, k: Shape) -> Expr:
+        channel = i[1] + k[0] - (size - 1) // 2
+        neighbour = guard(inside([channel], [x.shape[1]]), x[i[0], channel, *i[2:]], 0)
+        return neighbour * neighbour
+
+    base = bias + reduce("add", x.shape, [size], square) * (alpha / size)
+    # Nearly every model has this exponent, and roots are far cheaper than a power.
+    return x / (sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else power(base, beta))

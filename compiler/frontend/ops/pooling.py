@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from onnxc.frontend.registry import operator
-from onnxc.frontend.window import Window, sliding_window
-from onnxc.ir.arithmetic import where
-from onnxc.ir.dims import Shape
+from onnxc.frontend.window import Window, sliding_window, transposed_window
+from onnxc.ir import dims
+from onnxc.ir.arithmetic import power, sqrt, where
+from onnxc.ir.builder import current
+from onnxc.ir.dims import Shape, Size
 from onnxc.ir.dtypes import INT64, highest, lowest
 from onnxc.ir.expr import Expr, guard, inside, scalar
 from onnxc.ir.indexing import ravel
-from onnxc.ir.tensor import Tensor, reduce, reduce_tuples
+from onnxc.ir.tensor import Tensor, checked_index, full, reduce, reduce_tuples, scatter, tabulate
 
 
 def _tap(x: Tensor, window: Window, i: Shape, k: Shape, padding: float) -> Expr:
@@ -50,6 +52,106 @@ def max_pool(
 
     identity = [least, highest(INT64), -1]
     return [y, reduce_tuples(shape, kernel_shape, candidate, identity, first_largest)[2]]
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> Tensor:
+    for size, expected in zip(indices.shape, x.shape, strict=True):
+        current().equal(size, expected, "the indices and the values differ in shape")
+    window = transposed_window(x.shape[2:], kernel_shape, strides, None, pads)
+    shape = x.shape[:2] + window.source if output_shape is None else output_shape.sizes()
+    size = dims.product(shape)
+    flat = scatter(
+        full([size], 0, x.dtype),
+        x.shape,
+        lambda k: [checked_index(indices[k], size)],
+        x.__getitem__,
+    )
+    return flat.reshape(shape)
+
+
+def _window_sums(x: Tensor, window: Window) -> Tensor:
+    shape = x.shape[:2] + window.shape
+    return reduce("add", shape, window.kernel, lambda i, k: _tap(x, window, i, k, 0))
+
+
+@operator("AveragePool", widen=True)
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    dilations: list[int] | None,
+    kernel_shape: list[int],
+    pads: list[int] | None,
+    strides: list[int] | None,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Tensor:
+    window = sliding_window(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode)
+    )
+
+    def taps(axis: int, start: Size) -> Size:
+        """Padding may count, but what `ceil_mode` lets hang over it never does."""
+        before, after = window.before[axis], window.after[axis]
+        if not ceil_mode and (count_include_pad or before == after == 0):
+            return kernel_shape[axis]
+        size, dilation = window.source[axis], window.dilations[axis]
+        first, stop = (
+            dims.clamp(dims.ceil_div(edge - start, dilation), 0, kernel_shape[axis])
+            for edge in ((-before, size + after) if count_include_pad else (0, size))
+        )
+        return stop - first
+
+    def divisor(i: Shape) -> Expr:
+        starts = window.positions(i, (0,) * len(i))
+        return scalar(dims.maximum(dims.product(map(taps, range(len(i)), starts)), 1), x.dtype)
+
+    return _window_sums(x, window) / tabulate(window.shape, divisor)
+
+
+def _raised(x: Tensor, p: float) -> Tensor:
+    return abs(x) if p == 1 else x * x if p == 2 else power(abs(x), p)
+
+
+def _root(x: Tensor, p: float) -> Tensor:
+    return x if p == 1 else sqrt(x) if p == 2 else power(x, 1 / p)
+
+
+@operator("LpPool", widen=True)
+def lp_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    dilations: list[int] | None,
+    kernel_shape: list[int],
+    p: float,
+    pads: list[int] | None,
+    strides: list[int] | None,
+    ceil_mode: int = 0,
+) -> Tensor:
+    window = sliding_window(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode)
+    )
+    return _root(_window_sums(_raised(x, p), window), p)
+
+
+@operator("GlobalLpPool", widen=True)
+def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
+    return _root(_raised(x, p).sum(range(2, x.rank), keepdims=True), p)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.max(range(2, x.rank), keepdims=True)
 
 
 @operator("GlobalAveragePool")

@@ -1,11 +1,31 @@
-"""Reductions along axes."""
+"""Reductions along axes, and running ones."""
 
 from collections.abc import Callable
 
+from onnxc.frontend.ops.elementwise import as_float
 from onnxc.frontend.registry import operator
-from onnxc.ir.tensor import Tensor
+from onnxc.ir import dims
+from onnxc.ir.arithmetic import exp, is_nan, larger, log, smaller, sqrt, where
+from onnxc.ir.builder import current
+from onnxc.ir.dims import Shape
+from onnxc.ir.dtypes import INT64, highest
+from onnxc.ir.expr import Expr, const, guard, inside, scalar
+from onnxc.ir.primitives import Scan, accumulator, incoming
+from onnxc.ir.tensor import Tensor, reduce, scan, tabulate
 
 Reduction = Callable[[Tensor, list[int], bool], Tensor]
+
+
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    peak = x.max(axes, keepdims=True)
+    shift = where(abs(peak) < highest(x.dtype), peak, 0)
+    total = log(exp(x - shift).sum(axes, keepdims=keep))
+    return total + shift.reshape(total.shape)
+
+
+def _on_floats(reduction: Reduction) -> Reduction:
+    return lambda x, axes, keep: reduction(as_float(x), axes, keep).cast(x.dtype)
+
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": lambda x, axes, keep: x.sum(axes, keepdims=keep),
@@ -13,6 +33,11 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMax": lambda x, axes, keep: x.max(axes, keepdims=keep),
     "ReduceMin": lambda x, axes, keep: x.reduced("min", axes, keepdims=keep),
     "ReduceProd": lambda x, axes, keep: x.reduced("mul", axes, keepdims=keep),
+    "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keepdims=keep),
+    "ReduceL1": lambda x, axes, keep: abs(x).sum(axes, keepdims=keep),
+    "ReduceL2": _on_floats(lambda x, axes, keep: sqrt((x * x).sum(axes, keepdims=keep))),
+    "ReduceLogSum": _on_floats(lambda x, axes, keep: log(x.sum(axes, keepdims=keep))),
+    "ReduceLogSumExp": _on_floats(_log_sum_exp),
 }
 
 
@@ -34,3 +59,63 @@ def _define(op_type: str, reduction: Reduction) -> None:
 
 for _op_type, _reduction in _REDUCTIONS.items():
     _define(_op_type, _reduction)
+
+
+def position_of(op: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
+    """Return where the "min" or "max" is along an axis. A NaN beats every number.
+
+    Two plain reductions vectorize better than one that carries a value and a position.
+    """
+    axis = x.axis(axis)
+    extreme = x.reduced(op, axis)
+
+    def candidate(i: Shape, k: Shape) -> Expr:
+        element = x[*i[:axis], *k, *i[axis:]]
+        is_found = element.equals(extreme[i]) | is_nan(element)
+        return where(is_found, scalar(k[0]), -1 if last else highest(INT64))
+
+    return reduce("max" if last else "min", extreme.shape, [x.shape[axis]], candidate)
+
+
+def _define_search(op_type: str, op: str) -> None:
+    @operator(op_type, widen=True)
+    def search(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        axis = x.axis(axis)
+        found = position_of(op, x, axis, last=bool(select_last_index))
+        least = dims.minimum(found.size, 1)
+        current().require(least, "<=", x.shape[axis], "the axis to search is empty")
+        return found.reshape([*x.shape[:axis], 1, *x.shape[axis + 1 :]]) if keepdims else found
+
+
+_define_search("ArgMax", "max")
+_define_search("ArgMin", "min")
+
+
+def _define_running(op_type: str, op: str, identity: int) -> None:
+    @operator(op_type, widen=True)
+    def running(x: Tensor, axis_input: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+        [axis] = map(x.axis, axis_input.ints())
+        size = x.shape[axis]
+
+        def in_order(source: Tensor, delay: int) -> Tensor:
+            def element(i: Shape) -> Expr:
+                at = size - 1 - (i[axis] - delay) if reverse else i[axis] - delay
+                return guard(inside([at], [size]), source[*i[:axis], at, *i[axis + 1 :]], identity)
+
+            return tabulate(x.shape, element) if reverse or delay else source
+
+        return in_order(scan(op, in_order(x, int(bool(exclusive))), axis), 0)
+
+
+_define_running("CumSum", "add", 0)
+_define_running("CumProd", "mul", 1)
+
+
+@operator("LogCumSumExp", widen=True)
+def log_cum_sum_exp(x: Tensor, *, axis: int) -> Tensor:
+    total, term = accumulator(0, x.dtype), incoming(0, x.dtype)
+    high, low = larger(total, term), smaller(total, term)
+    gap = where(low.equals(high), 0, low - high)  # equal infinities have no difference
+    combined = high + high.apply("log1p", exp(gap))
+    op = Scan(x.axis(axis), x[dims.indices(x.shape)], const(-highest(x.dtype), x.dtype), combined)
+    return Tensor(*current().emit(op, (x.dtype, x.shape)))
