@@ -45,7 +45,7 @@ class Tensor(Arithmetic):
 
     @property
     def size(self) -> Size:
-        return self.value.size
+        return dims.product(self.shape)
 
     def __getitem__(self, indices: Size | Iterable[Size]) -> Expr:
         return expr.load(self.value, indices if isinstance(indices, Iterable) else (indices,))
@@ -74,6 +74,8 @@ class Tensor(Arithmetic):
         """Return the same elements in a shape of the same size."""
         new = tuple(shape)
         current().equal(dims.product(new), self.size, "the new shape changes the element count")
+        if 0 in new:
+            return full(new, 0, self.dtype)
         return tabulate(new, lambda i: self[reshaped(i, new, self.shape)])
 
     def transpose(self, order: Sequence[int]) -> Tensor:
@@ -153,6 +155,21 @@ class Tensor(Arithmetic):
         symbol = current().symbol(meaning)
         current().emit(Bind(self.cast(INT64).value, 0, symbol))
         return symbol.dim
+
+
+class Formula(Tensor):
+    """A tensor whose readers compute its elements in their own expressions, so no map holds it."""
+
+    def __init__(self, shape: Iterable[Size], body: Callable[[Shape], Expr]) -> None:
+        self.shape, self._body = tuple(shape), body
+        self.dtype, self.rank = body(dims.indices(self.shape)).dtype, len(self.shape)
+
+    @property
+    def value(self) -> Value:  # type: ignore[override]
+        return self.copy().value
+
+    def __getitem__(self, indices: Size | Iterable[Size]) -> Expr:
+        return self._body(tuple(indices) if isinstance(indices, Iterable) else (indices,))
 
 
 def normalized_axis(axis: int, rank: int) -> int:
