@@ -4,20 +4,28 @@ from typing import Any
 
 import numpy as np
 
+from onnxc.frontend.protos import element_type
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
-from onnxc.ir.arithmetic import ceil, larger
+from onnxc.ir.arithmetic import ceil, larger, where
 from onnxc.ir.builder import current
+from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, is_float
-from onnxc.ir.expr import scalar
-from onnxc.ir.tensor import Tensor, constant, full, tabulate
+from onnxc.ir.expr import Expr, scalar
+from onnxc.ir.tensor import Tensor, constant, full, normalized_axis, tabulate
 
 
 @operator("Constant")
 def constant_(
-    *, value: Array | None, value_float: Any, value_floats: Any, value_int: Any, value_ints: Any
+    *,
+    value: Array | None,
+    sparse_value: Array | None,
+    value_float: Any,
+    value_floats: Any,
+    value_int: Any,
+    value_ints: Any,
 ) -> Tensor:
-    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    forms = [(value, None), (sparse_value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
     for data, dtype in [*forms, (value_int, INT64), (value_ints, INT64)]:
         if data is not None:
             return constant(data, dtype)
@@ -28,6 +36,28 @@ def constant_(
 def constant_of_shape(shape: Tensor, *, value: Array | None) -> Tensor:
     fill = np.zeros(1, FLOAT32) if value is None else value
     return full(shape.sizes(), fill.flat[0], fill.dtype)
+
+
+@operator("EyeLike", since=9)
+def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
+    rows, columns = x.shape
+    chosen = x.dtype if dtype is None else element_type(dtype)
+    return tabulate([rows, columns], lambda i: scalar(i[1] - i[0]).equals(k).cast(chosen))
+
+
+@operator("OneHot", since=9)
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset: int) -> Tensor:
+    axis = normalized_axis(axis, indices.rank + 1)
+    [classes] = depth.reshape(()).cast(INT64).sizes()
+    values = values.reshape([2])
+
+    def element(i: Shape) -> Expr:
+        chosen = indices[*i[:axis], *i[axis + 1 :]].cast(INT64)
+        if opset >= 11:
+            chosen = where(chosen < 0, chosen + classes, chosen)
+        return where(chosen.equals(i[axis]), values[1], values[0])
+
+    return tabulate([*indices.shape[:axis], classes, *indices.shape[axis:]], element)
 
 
 @operator("Range")

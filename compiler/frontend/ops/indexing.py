@@ -1,12 +1,26 @@
 """Reading and finding elements by index."""
 
+from collections.abc import Callable
+
+from onnxc.frontend.ops.slicing import with_axis
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
+from onnxc.ir.builder import current
 from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import BOOL, INT64
 from onnxc.ir.expr import Expr, lookup, scalar
 from onnxc.ir.indexing import unravel
-from onnxc.ir.tensor import Tensor, checked_index, full, listed, scan, scatter, tabulate
+from onnxc.ir.tensor import (
+    NotConstantError,
+    Tensor,
+    checked_index,
+    from_sizes,
+    full,
+    listed,
+    scan,
+    scatter,
+    tabulate,
+)
 
 
 @operator("Gather")
@@ -18,6 +32,54 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         return x[*i[:axis], checked_index(indices[i[axis:stop]], x.shape[axis]), *i[stop:]]
 
     return tabulate(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], element)
+
+
+@operator("GatherElements", since=11)
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    source = elements_along(x, indices, axis)
+    return tabulate(indices.shape, lambda i: x[source(i)])
+
+
+def elements_along(x: Tensor, indices: Tensor, axis: int) -> Callable[[Shape], Shape]:
+    """Return the function from a position in `indices` to the one in `x` that it names."""
+    axis = x.axis(axis)
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if other != axis:
+            current().require(count, "<=", size, f"the indices outgrow the data on axis {other}")
+    return lambda i: with_axis(i, axis, checked_index(indices[i], x.shape[axis]))
+
+
+@operator("GatherND", since=11)
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    *outer, depth = indices.shape
+    if not isinstance(depth, int):
+        raise NotConstantError(from_sizes(indices.shape).value)
+    if not 0 <= batch_dims <= min(len(outer), x.rank - depth):
+        raise ValueError("the indices name more axes than the data has")
+    for axis in range(batch_dims):
+        current().equal(outer[axis], x.shape[axis], f"the batch sizes differ on axis {axis}")
+
+    def element(i: Shape) -> Expr:
+        row, rest = i[: len(outer)], i[len(outer) :]
+        chosen = (checked_index(indices[*row, n], x.shape[batch_dims + n]) for n in range(depth))
+        return x[*i[:batch_dims], *chosen, *rest]
+
+    return tabulate([*outer, *x.shape[batch_dims + depth :]], element)
+
+
+@operator("Compress", since=9)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
+    if condition.rank != 1:
+        raise ValueError("the condition must be a vector")
+    source = x.reshape([x.size]) if axis is None else x
+    return gather(source, true_positions(condition), axis=axis or 0)
+
+
+def require_shape(x: Tensor, shape: Shape, meaning: str) -> None:
+    if x.rank != len(shape):
+        raise ValueError(f"{meaning} must have rank {len(shape)}")
+    for axis, (size, expected) in enumerate(zip(x.shape, shape)):
+        current().equal(size, expected, f"the size of axis {axis} of {meaning}")
 
 
 def true_positions(mask: Tensor) -> Tensor:

@@ -43,9 +43,8 @@ def reshape(
     unknown = [dims.is_less(size, 0) for size in sizes]
     current().require(sum(unknown), "<=", 1, "the number of sizes that are -1")
     others = dims.product(map(dims.choose, unknown, [1] * len(sizes), sizes))
-    return x.reshape(
-        dims.choose(flag, x.size // others, size) for flag, size in zip(unknown, sizes)
-    )
+    rest = 0 if others == 0 else x.size // others
+    return x.reshape(dims.choose(flag, rest, size) for flag, size in zip(unknown, sizes))
 
 
 def _or_copied(size: Size, old: Size, x: Tensor) -> Size:
@@ -55,6 +54,8 @@ def _or_copied(size: Size, old: Size, x: Tensor) -> Size:
     """
     if size == old or (size != 0 and dims.at_most(0, size) and x.size % size == 0):
         return size
+    if (call := dims.as_call(old, "broadcast")) and size in call.arguments:
+        return size  # if it is 0, so is the size that it would copy
     return dims.choose(dims.is_equal(size, 0), old, size)
 
 
