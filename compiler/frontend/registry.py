@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, TypeVar
 
+from onnxc.frontend.protos import default_attributes
 from onnxc.ir.dtypes import FLOAT32, is_float
 from onnxc.ir.tensor import Tensor
 
@@ -52,8 +53,9 @@ def operator(
     """Define operators from opset `since` until their next definition.
 
     The function takes the node's inputs by position and its attributes by keyword, with defaults
-    from the schema. It may also ask for `output_count` and `opset`. With `widen`, narrow floats
-    arrive as float32, and the first result goes back to the first input's type.
+    from the schema. It may also ask for `output_count`, `opset`, and all the `attributes` that the
+    node gives. With `widen`, narrow floats arrive as float32, and the first result goes back to the
+    first input's type.
     """
 
     def register(function: Function) -> Function:
@@ -77,3 +79,14 @@ def definitions() -> dict[tuple[str, str], list[Definition]]:
 def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
     candidates = (d for d in definitions().get((domain, op_type), []) if d.since <= opset)
     return max(candidates, key=lambda definition: definition.since, default=None)
+
+
+def call(
+    op_type: str, opset: int, /, *operands: Tensor | None, domain: str = "", **attributes: Any
+) -> list[Tensor]:
+    """Trace one operator as part of another's definition."""
+    definition = find_definition(domain, op_type, opset)
+    if definition is None:
+        raise ValueError(f"opset {opset} has no {op_type}")
+    defaults = default_attributes(domain, op_type, opset) | {"output_count": 1, "opset": opset}
+    return definition(operands, defaults | attributes | {"attributes": attributes})

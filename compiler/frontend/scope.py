@@ -102,12 +102,13 @@ class Scope:
             names = list(filter(None, node.output))
             inner = Scope(self.library, self.tensors.new_child(), anonymous=True)
             return dict(zip(names, inner._trace(self.library.standard_body(node, operands), names)))
-        attributes = protos.default_attributes(domain, node.op_type, opset).copy()
+        given = {}
         for attribute in node.attribute:
             value = protos.attribute_value(attribute)
             is_graph = isinstance(value, onnx.GraphProto)
-            attributes[attribute.name] = Subgraph(value, self) if is_graph else value
-        attributes |= {"output_count": len(node.output), "opset": opset}
+            given[attribute.name] = Subgraph(value, self) if is_graph else value
+        attributes = protos.default_attributes(domain, node.op_type, opset) | given
+        attributes |= {"output_count": len(node.output), "opset": opset, "attributes": given}
         return {name: y for name, y in zip(node.output, definition(operands, attributes)) if name}
 
     def _group(

@@ -168,6 +168,9 @@ class Formula(Tensor):
     def value(self) -> Value:  # type: ignore[override]
         return self.copy().value
 
+    def cast(self, dtype: DType) -> Self:
+        return type(self)(self.shape, lambda i: self[i].cast(dtype))
+
     def __getitem__(self, indices: Size | Iterable[Size]) -> Expr:
         return self._body(tuple(indices) if isinstance(indices, Iterable) else (indices,))
 
