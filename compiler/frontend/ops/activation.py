@@ -1,10 +1,12 @@
 """Activation functions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnxc.errors import UnsupportedError
 from onnxc.frontend.ops.elementwise import as_float
+from onnxc.frontend.ops.operands import shaped
 from onnxc.frontend.ops.reduction import position_of
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
@@ -109,22 +111,46 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     raise ValueError(f"unknown approximation {approximate!r}")
 
 
-def _gated(gate: Tensor, value: Tensor) -> Tensor:
-    if gate.rank != value.rank:
-        raise ValueError("the gate and the value differ in rank")
-    for size, expected in zip(value.shape, gate.shape):
-        current().equal(size, expected, "the gate and the value differ in shape")
-    return tabulate(gate.shape, lambda i: gate[i] * value[i])
-
-
 @operator("SwiGLU", widen=True)
 def swiglu(gate: Tensor, value: Tensor, *, alpha: float) -> Tensor:
-    return _gated(swish(gate, alpha=alpha), value)
+    return swish(gate, alpha=alpha) * shaped(value, gate.shape, "the value")
 
 
 @operator("GeGLU", widen=True)
 def geglu(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
-    return _gated(gelu(gate, approximate=approximate), value)
+    return gelu(gate, approximate=approximate) * shaped(value, gate.shape, "the value")
+
+
+# Each function that an attribute can name, with the defaults of its parameters.
+_NAMED: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "elu": (elu, {"alpha": 1.0}),
+    "hardsigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "hardswish": (hard_swish, {}),
+    "leakyrelu": (leaky_relu, {"alpha": 0.01}),
+    "relu": (relu, {}),
+    "scaledtanh": (lambda x, alpha, beta: alpha * tanh(x * beta), {"alpha": 1.0, "beta": 1.0}),
+    "sigmoid": (sigmoid, {}),
+    "softplus": (softplus, {}),
+    "softsign": (softsign, {}),
+    "tanh": (tanh, {}),
+    "thresholdedrelu": (thresholded_relu, {"alpha": 1.0}),
+}
+
+
+def named_activations(
+    names: Sequence[str], alphas: Sequence[float] | None, betas: Sequence[float] | None
+) -> list[Callable[[Tensor], Tensor]]:
+    """Each function takes the next alpha and the next beta, if it has such a parameter."""
+    given = {"alpha": iter(alphas or ()), "beta": iter(betas or ())}
+    functions: list[Callable[[Tensor], Tensor]] = []
+    for name in names:
+        if name.lower() not in _NAMED:
+            raise UnsupportedError(f"{current().origin} has the unknown activation {name!r}")
+        function, defaults = _NAMED[name.lower()]
+        parameters = {key: next(given[key], default) for key, default in defaults.items()}
+        functions.append(partial(function, **parameters))
+    return functions
 
 
 @operator("Softmax", since=13, widen=True)

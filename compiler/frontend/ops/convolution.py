@@ -16,6 +16,10 @@ from onnxc.ir.indexing import ravel, unravel
 from onnxc.ir.tensor import Tensor, contract, full, reduce, tabulate
 
 
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + per_channel(bias.cast(y.dtype), y)
+
+
 @operator("Conv", widen=True)
 def conv(
     x: Tensor,
@@ -46,7 +50,7 @@ def conv(
         lambda i, k: weights[i[1] * width + i[2], *k],
     )
     y = grouped.reshape([batch, features, *window.shape])
-    return y if bias is None else y + per_channel(bias, y)
+    return with_bias(y, bias)
 
 
 class _Phases(NamedTuple):
@@ -132,7 +136,7 @@ def conv_transpose(
 
     y = tabulate([batch, group, width, *window.source], interleaved)
     y = y.reshape([batch, group * width, *window.source])
-    return y if bias is None else y + per_channel(bias, y)
+    return with_bias(y, bias)
 
 
 @operator("Col2Im", widen=True)
@@ -191,6 +195,6 @@ def causal_conv_with_state(
         lambda i, k: samples[*i[:2], i[2] + k[0] * dilation],
         lambda i, k: filters[i[1], 0, *k],
     )
-    y = y if bias is None else y + per_channel(bias.widened(), y)
+    y = with_bias(y, bias)
     y = y if activation == "none" else swish(y)
     return [y.cast(x.dtype), narrowed(samples, 2, length, history)]
