@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import singledispatch
 
@@ -12,7 +14,7 @@ from onnxc.errors import InputError, UnsupportedError
 from onnxc.ir import dims, scalar_ops
 from onnxc.ir.arrays import Grid
 from onnxc.ir.dims import Shape, Size, Symbol
-from onnxc.ir.dtypes import Array
+from onnxc.ir.dtypes import INT64, Array
 from onnxc.ir.expr import Apply, Const, Expr, scalar
 from onnxc.ir.graph import Check, Graph, Node, Op
 from onnxc.ir.indexing import Flattener, Loops, loop_variables, ravel
@@ -20,6 +22,7 @@ from onnxc.ir.polynomial import Atom, as_atom
 from onnxc.ir.primitives import (
     Bind,
     Contract,
+    Entropy,
     Fused,
     If,
     Loop,
@@ -28,6 +31,7 @@ from onnxc.ir.primitives import (
     Reduce,
     Scan,
     Scatter,
+    Sort,
     View,
     accumulator,
     incoming,
@@ -44,6 +48,7 @@ class Frame:
         self.symbols = dict(symbols or {})
         self.values: dict[Value, Array] = {}
         self.observer = observer
+        self.draws = itertools.count()
         self._pending: list[Check] = []
 
     def __getitem__(self, value: Value) -> Array:
@@ -232,6 +237,22 @@ def _scatter(op: Scatter, outputs: tuple[Value, ...], frame: Frame) -> list[Arra
         [flat[elements]] = _combined([op.combine], [flat[elements]], [terms[first]])
         targets, terms = np.delete(targets, first), np.delete(terms, first)
     return [result]
+
+
+@evaluate_op.register
+def _sort(op: Sort, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
+    shape = frame.shape(outputs[0].shape)
+    if 0 in shape:
+        return [np.zeros(shape, output.dtype) for output in outputs]
+    grid, _, loops = frame.grid(outputs[0].shape[:-1], (op.extent,), [op.key])
+    keys = grid.full(loops.exprs[0]).reshape(*shape[:-1], -1)
+    positions = np.argsort(keys, kind="stable")[..., : shape[-1]].astype(INT64)
+    return [np.take_along_axis(keys, positions, -1), positions]
+
+
+@evaluate_op.register
+def _entropy(op: Entropy, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
+    return [np.array(next(frame.draws) if op.reproducible else secrets.randbits(63), INT64)]
 
 
 @evaluate_op.register

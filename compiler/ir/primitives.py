@@ -125,6 +125,40 @@ class Scatter(Op):
 
 
 @dataclass(frozen=True)
+class Sort(Op):
+    """outputs[i..., :] = the smallest of the integer keys at each k0, in order, and their k0.
+
+    Equal keys keep their order. The outputs' last axis is no longer than `extent`, and the key
+    does not use its index.
+    """
+
+    extent: Size
+    key: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.key,)
+
+    def sizes(self) -> Shape:
+        return (self.extent,)
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, key=change(self.key))
+
+
+@dataclass(frozen=True)
+class Entropy(Op):
+    """The output is an int64 that differs each time, to be hashed into random numbers.
+
+    If `reproducible`, it counts the loaded model's earlier draws, so every load gives one series.
+    """
+
+    reproducible: bool
+
+    def is_repeatable(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
 class Bind(Op):
     """Give a symbol the value of one element of an int64 tensor, counted in row-major order."""
 

@@ -21,7 +21,18 @@ from onnxc.ir.dtypes import BOOL, INT64, Array, DType, highest, lowest
 from onnxc.ir.expr import Expr, as_size, const, scalar
 from onnxc.ir.indexing import reshaped
 from onnxc.ir.known import is_small
-from onnxc.ir.primitives import Bind, Contract, Map, Reduce, Scan, Scatter, accumulator, incoming
+from onnxc.ir.primitives import (
+    Bind,
+    Contract,
+    Entropy,
+    Map,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    accumulator,
+    incoming,
+)
 from onnxc.ir.values import Value
 
 Axes = int | Iterable[int] | None
@@ -300,6 +311,18 @@ def scatter(
     initial, indices = base[dims.indices(base.shape)], tuple(map(scalar, target(k)))
     primitive = Scatter(initial, extents, when(k), indices, term(k), _combination(op, base.dtype))
     return Tensor(*current().emit(primitive, (base.dtype, base.shape)))
+
+
+def argsort(shape: Iterable[Size], extent: Size, key: Callable[[Shape, Size], Expr]) -> Tensor:
+    """Return for each row i the positions k below `extent`, by rising key(i, k), as many as fit."""
+    shape = tuple(shape)
+    traced = key(dims.indices(shape[:-1]), dims.index("k0", extent))
+    current().require(shape[-1], "<=", extent, "the number of elements to select")
+    return Tensor(current().emit(Sort(extent, traced), (traced.dtype, shape), (INT64, shape))[1])
+
+
+def entropy(*, reproducible: bool) -> Tensor:
+    return Tensor(*current().emit(Entropy(reproducible), (INT64, ())))
 
 
 def checked_index(position: Expr, extent: Size) -> Size:

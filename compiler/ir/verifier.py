@@ -6,9 +6,10 @@ import networkx as nx
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Symbol
+from onnxc.ir.dtypes import INT64
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.indexing import loop_variables
-from onnxc.ir.primitives import Contract, Fused, Map, Operator, Reduce, Scan, Scatter
+from onnxc.ir.primitives import Contract, Fused, Map, Operator, Reduce, Scan, Scatter, Sort
 from onnxc.ir.values import Value
 
 
@@ -60,13 +61,13 @@ def _verify_op(node: Node, where: str) -> None:
             where,
             "does not return its body's outputs",
         )
-    if not isinstance(op, Map | Reduce | Contract | Scan | Scatter):
+    if not isinstance(op, Map | Reduce | Contract | Scan | Scatter | Sort):
         return
-    results = op.exprs()[: len(node.outputs)]
-    _expect(
-        [e.dtype for e in results] == [v.dtype for v in node.outputs], where, "has a wrong type"
-    )
-    loops = set(loop_variables(dims.indices(node.outputs[0].shape) + dims.indices(op.sizes(), "k")))
+    dtypes, shape = [e.dtype for e in op.exprs()[: len(node.outputs)]], node.outputs[0].shape
+    if isinstance(op, Sort):
+        dtypes, shape = [*dtypes, INT64], shape[:-1]
+    _expect(dtypes == [v.dtype for v in node.outputs], where, "has a wrong type")
+    loops = set(loop_variables(dims.indices(shape) + dims.indices(op.sizes(), "k")))
     used = {v for expr in op.exprs() for v in expr.variables if isinstance(v, Index)}
     _expect(used <= loops, where, "uses an index that is not one of its loops")
 
