@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onnxc.errors import UnsupportedError
 from onnxc.frontend.ops.elementwise import as_float
 from onnxc.frontend.ops.operands import shaped
 from onnxc.frontend.ops.reduction import position_of
@@ -12,8 +11,7 @@ from onnxc.frontend.registry import operator
 from onnxc.ir import dims
 from onnxc.ir.arithmetic import erf, exp, larger, smaller, tanh, where
 from onnxc.ir.builder import current
-from onnxc.ir.dtypes import BOOL
-from onnxc.ir.tensor import Tensor, full, tabulate
+from onnxc.ir.tensor import Tensor, tabulate
 
 
 @operator("Relu")
@@ -188,13 +186,3 @@ def _define_flattened(op_type: str, function: Callable[..., Tensor]) -> None:
 _define_flattened("Softmax", softmax)
 _define_flattened("LogSoftmax", log_softmax)
 _define_flattened("Hardmax", hardmax)
-
-
-@operator("Dropout")
-def dropout(
-    x: Tensor, ratio: Tensor | None, training: Tensor | None, *, opset: int
-) -> list[Tensor]:
-    is_training = training is not None and training.array().item()
-    if is_training and (ratio is None or ratio.array().item() != 0):
-        raise UnsupportedError(f"{current().origin} is in training mode")
-    return [x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]
