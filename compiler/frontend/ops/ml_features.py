@@ -1,0 +1,139 @@
+"""The operators of ai.onnx.ml that prepare numeric features."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxc.errors import UnsupportedError
+from onnxc.frontend.ops.ml_scores import ML
+from onnxc.frontend.ops.padding import padded
+from onnxc.frontend.ops.slicing import concat
+from onnxc.frontend.ops.sorting import order_key
+from onnxc.frontend.registry import operator
+from onnxc.ir import dims
+from onnxc.ir.arithmetic import is_nan, smaller, sqrt, where
+from onnxc.ir.builder import current
+from onnxc.ir.dims import Shape, Size
+from onnxc.ir.dtypes import FLOAT32, INT64, Array, is_float
+from onnxc.ir.expr import Expr, const, lookup, scalar
+from onnxc.ir.tensor import Tensor, constant, elementwise, tabulate
+
+
+@operator("Scaler", domain=ML)
+def scaler(x: Tensor, *, offset: list[float] | None, scale: list[float] | None) -> Tensor:
+    wide = x if is_float(x.dtype) else x.cast(FLOAT32)
+    offsets, scales = (constant(v, wide.dtype).expand(x.shape) for v in (offset or 0, scale or 1))
+    return ((wide - offsets) * scales).cast(FLOAT32)
+
+
+@operator("Normalizer", domain=ML)
+def normalizer(x: Tensor, *, norm: str) -> Tensor:
+    x = x.cast(FLOAT32)
+    if norm == "MAX":
+        divisor = x.max(-1, keepdims=True)
+    elif norm == "L1":
+        divisor = abs(x).sum(-1, keepdims=True)
+    elif norm == "L2":
+        divisor = sqrt((x * x).sum(-1, keepdims=True))
+    else:
+        raise ValueError(f"unknown norm {norm!r}")
+    return where(divisor.equals(0), x, x / divisor)
+
+
+@operator("Binarizer", domain=ML)
+def binarizer(x: Tensor, *, threshold: float) -> Tensor:
+    return (x > (threshold if is_float(x.dtype) else int(np.floor(threshold)))).cast(x.dtype)
+
+
+@operator("Imputer", domain=ML)
+def imputer(
+    x: Tensor,
+    *,
+    imputed_value_floats: list[float] | None,
+    imputed_value_int64s: list[int] | None,
+    replaced_value_float: float,
+    replaced_value_int64: int,
+) -> Tensor:
+    imputed = imputed_value_floats or imputed_value_int64s
+    if not imputed:
+        raise ValueError("it has no values to impute")
+    replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+    is_missing = is_nan(x) if np.isnan(replaced) else x.equals(replaced)
+    return where(is_missing, constant(imputed, x.dtype).expand(x.shape), x)
+
+
+@operator("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
+    *outer, length = x.shape
+    chosen = indices.reshape([indices.size])
+    return tabulate(
+        [*(outer or [1]), indices.size],
+        lambda i: x[*i[: len(outer)], lookup(chosen[i[-1]], length, current().origin)],
+    )
+
+
+@operator("FeatureVectorizer", domain=ML)
+def feature_vectorizer(*parts: Tensor, inputdimensions: list[int]) -> Tensor:
+    """Each part is cut, or padded with zeros, to its stated width."""
+
+    def fitted(x: Tensor, width: int) -> Tensor:
+        shape = (x.shape[0], dims.product(x.shape[1:])) if x.rank > 1 else (1, x.size)
+        matrix = x.reshape(shape).cast(FLOAT32)
+        return padded(matrix, [0, 0], [0, width - shape[1]], "constant", const(0, FLOAT32))
+
+    return concat(*(fitted(*part) for part in zip(parts, inputdimensions, strict=True)), axis=1)
+
+
+@operator("OneHotEncoder", domain=ML)
+def one_hot_encoder(x: Tensor, *, cats_int64s: list[int] | None, zeros: int) -> Tensor:
+    if not cats_int64s:
+        raise ValueError("numbers need cats_int64s")
+    categories = constant(cats_int64s, INT64)
+    matches = tabulate(
+        [*x.shape, categories.size], lambda i: x[i[:-1]].cast(INT64).equals(categories[i[-1]])
+    )
+    if not zeros:
+        unknown = (~matches.reduced("or", -1)).cast(INT64).sum().count("the unknown categories")
+        current().require(unknown, "==", 0, "the number of values that are in no category")
+    return matches.cast(FLOAT32)
+
+
+def _listed(attributes: dict[str, Any], prefix: str) -> Array:
+    for suffix, dtype in ("tensor", None), ("int64s", INT64), ("floats", FLOAT32):
+        if f"{prefix}_{suffix}" in attributes:
+            return np.asarray(attributes[f"{prefix}_{suffix}"], dtype).ravel()
+    raise UnsupportedError(f"{current().origin}: {prefix} of type STRING are not supported")
+
+
+@operator("LabelEncoder", domain=ML)
+def label_encoder(
+    x: Tensor,
+    *,
+    attributes: dict[str, Any],
+    default_float: float,
+    default_int64: int,
+    default_tensor: Array | None,
+) -> Tensor:
+    """A binary search. A NaN key matches any NaN, and the last of equal keys counts."""
+    keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
+    if len(keys) != len(values) or keys.dtype != x.dtype:
+        raise ValueError("the keys must have the input's type, and a value each")
+    default = default_float if is_float(values.dtype) else default_int64
+    fallback = const(default if default_tensor is None else default_tensor.flat[0], values.dtype)
+    if not len(keys):
+        return elementwise(lambda _: fallback, x)
+    codes = elementwise(order_key, constant(keys)).array()
+    order = np.argsort(codes, kind="stable")
+    table, results = constant(codes[order]), constant(values[order])
+
+    def slot(position: Expr) -> Size:
+        return lookup(position, len(keys))
+
+    def element(i: Shape) -> Expr:
+        wanted, position = order_key(x[i]), scalar(0)
+        for bit in reversed(range((len(keys) - 1).bit_length())):
+            probe = smaller(position + (1 << bit), len(keys) - 1)
+            position = where(table[slot(probe)] <= wanted, probe, position)
+        return where(table[slot(position)].equals(wanted), results[slot(position)], fallback)
+
+    return tabulate(x.shape, element)
