@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+import onnxc
+
+from single_node import check, fixed, run
+from support import floats
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 4])
+@pytest.mark.parametrize("dilation", [1, 2, 3])
+@pytest.mark.parametrize("kernel", [1, 3, 4])
+def test_transposed_phases(stride, dilation, kernel):
+    check(
+        "ConvTranspose",
+        floats(1, 2, 5),
+        fixed(floats(2, 3, kernel)),
+        strides=[stride],
+        dilations=[dilation],
+        pads=[kernel // 2, 1],
+        output_padding=[stride - 1],
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 2]},
+        {"group": 4, "strides": [2, 2], "auto_pad": "SAME_LOWER"},
+        {"strides": [2, 1], "auto_pad": "SAME_UPPER"},
+        {"strides": [4, 3], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 2], "auto_pad": "VALID"},
+        {"strides": [2, 2], "output_shape": [6, 9]},
+    ],
+)
+def test_transposed_attributes(options):
+    bias = floats(3 * options.get("group", 1))
+    check("ConvTranspose", floats(2, 4, 3, 4), floats(4, 3, 3, 3), bias, **options)
+
+
+def test_transposed_in_three_dimensions_and_on_an_empty_batch():
+    weights = fixed(floats(2, 2, 2, 2, 3))
+    check("ConvTranspose", floats(1, 2, 2, 3, 2), weights, strides=[2, 1, 2])
+    check("ConvTranspose", floats(0, 2, 1, 1, 1), weights, expected=[floats(0, 2, 2, 2, 3)])
+
+
+def test_columns_to_image():
+    options = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
+    check("Col2Im", floats(2, 12, 9), np.array([5, 6]), np.array([2, 3]), **options)
+    with pytest.raises(onnxc.ModelError, match="number of blocks"):
+        run("Col2Im", floats(2, 12, 8), fixed([5, 6]), fixed([2, 3]), **options)
