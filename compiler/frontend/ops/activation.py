@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from onnxc.errors import UnsupportedError
 from onnxc.frontend.ops.elementwise import as_float
 from onnxc.frontend.ops.operands import shaped
 from onnxc.frontend.ops.reduction import position_of
-from onnxc.errors import UnsupportedError
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
 from onnxc.ir.arithmetic import erf, exp, larger, smaller, tanh, where

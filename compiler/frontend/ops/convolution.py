@@ -1,10 +1,12 @@
 """Convolutions, in any number of spatial dimensions."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from onnxc.frontend.ops.activation import swish
 from onnxc.frontend.ops.normalization import per_channel
+from onnxc.frontend.ops.operands import shaped
 from onnxc.frontend.ops.slicing import concat, narrowed
 from onnxc.frontend.registry import operator
 from onnxc.frontend.window import Window, sliding_window, transposed_window
@@ -54,34 +56,113 @@ def conv(
 
 
 class _Phases(NamedTuple):
-    """One axis of a transposed convolution, as dense convolutions whose results interleave.
+    """One axis of a transposed window, as dense convolutions whose results interleave.
 
     Tap t takes input n to position n * stride + t * dilation. Only every `spacing`-th position
-    is reached, and those fall into `phases` classes, which share out the taps. Phase p at
-    step m is position m * stride + p * dilation, and reads input m - j * `back` with its tap j.
+    is reached, and those fall into `phases` classes. Phase p at step m is the position
+    m * stride + p * dilation, which gets input m - j * `back` through tap p + j * `phases`.
     """
 
     spacing: int
     phases: int
     back: int
     taps: Size
-    first: Size
-    steps: Size
+    before: Size
 
-    def locate(self, position: Size) -> tuple[Size, Size]:
-        """Return the phase and the stored step of a position that taps can reach."""
-        reached = position // self.spacing
-        phase = reached % self.phases * pow(self.back, -1, self.phases) % self.phases
-        return phase, reached // self.phases - phase * self.back // self.phases - self.first
+    @staticmethod
+    def of(window: Window) -> list["_Phases"]:
+        axes = []
+        for size, stride, dilation, before in zip(
+            window.kernel, window.strides, window.dilations, window.before
+        ):
+            spacing = math.gcd(stride, dilation)
+            phases, back = stride // spacing, dilation // spacing
+            axes.append(_Phases(spacing, phases, back, dims.ceil_div(size, phases), before))
+        return axes
+
+    def locate(self, index: Size) -> tuple[Size, Size]:
+        """Return the phase and the step of an element of the result."""
+        reached = (index + self.before) // self.spacing
+        phase = reached * pow(self.back, -1, self.phases) % self.phases
+        return phase, reached // self.phases - phase * self.back // self.phases
+
+    def steps(self, size: Size) -> tuple[Size, Size]:
+        """Return the first step that a result of this size needs, and how many."""
+        stride = self.phases * self.spacing
+        first = self.before // stride - (self.phases - 1) * self.back // self.phases
+        return first, (self.before + size - 1) // stride + 1 - first
 
 
-def _phases(window: Window, axis: int) -> _Phases:
-    stride, dilation, before = window.strides[axis], window.dilations[axis], window.before[axis]
-    spacing = math.gcd(stride, dilation)
-    count, back = stride // spacing, dilation // spacing
-    first = before // stride - (count - 1) * back // count
-    steps = (before + window.source[axis] - 1) // stride + 1 - first
-    return _Phases(spacing, count, back, dims.ceil_div(window.kernel[axis], count), first, steps)
+def _is_reached(axes: list[_Phases], indices: Shape) -> Expr:
+    return inside([(n + a.before) % a.spacing for a, n in zip(axes, indices)], [1] * len(axes))
+
+
+def _overlapped(
+    leading: Shape, window: Window, share: Callable[[Shape, Shape, Shape], Expr]
+) -> Tensor:
+    """Add share(leading indices, tap, place of the window) wherever that tap falls."""
+    axes, start = _Phases.of(window), len(leading)
+
+    def term(i: Shape, k: Shape) -> Expr:
+        located = list(zip(axes, map(_Phases.locate, axes, i[start:]), k))
+        tap = tuple(phase + j * a.phases for a, (phase, _), j in located)
+        at = tuple(step - j * a.back for a, (_, step), j in located)
+        exists = _is_reached(axes, i[start:]) & inside(tap + at, window.kernel + window.shape)
+        return guard(exists, share(i[:start], tap, at), 0)
+
+    return reduce("add", leading + window.source, [a.taps for a in axes], term)
+
+
+def _by_overlapping(x: Tensor, weights: Tensor, group: int, window: Window) -> Tensor:
+    """Multiply each pixel by the whole kernel, and add up the patches."""
+    (batch, channels), depth = x.shape[:2], x.shape[1] // group
+    taps_first = weights.transpose([0, *range(2, weights.rank), 1])
+    patch = taps_first.shape[1:]
+    filters = taps_first.reshape([channels, dims.product(patch)])
+    patches = contract(
+        [batch, group, filters.shape[1], *window.shape],
+        [depth],
+        lambda i, k: x[i[0], i[1] * depth + k[0], *i[3:]],
+        lambda i, k: filters[i[1] * depth + k[0], i[2]],
+    )
+    return _overlapped(
+        (batch, group, patch[-1]),
+        window,
+        lambda i, tap, at: patches[*i[:2], ravel((*tap, i[2]), patch), *at],
+    )
+
+
+def _by_phases(x: Tensor, weights: Tensor, group: int, window: Window) -> Tensor:
+    """One convolution makes every phase as features of its own, if all have as many taps."""
+    batch, depth, width = x.shape[0], x.shape[1] // group, weights.shape[1]
+    axes = _Phases.of(window)
+    firsts, steps = zip(*map(_Phases.steps, axes, window.source))
+    features, taps = (*(a.phases for a in axes), width), [a.taps for a in axes]
+
+    def weight(i: Shape) -> Expr:
+        *phase, feature = unravel(i[1], features)
+        tap = (p + (a.taps - 1 - j) * a.phases for a, p, j in zip(axes, phase, i[3:]))
+        return weights[i[0] * depth + i[2], feature, *tap]
+
+    def pixel(i: Shape, k: Shape) -> Expr:
+        at = [f + m - (a.taps - 1 - j) * a.back for a, f, m, j in zip(axes, firsts, i[3:], k[1:])]
+        return guard(inside(at, window.shape), x[i[0], i[1] * depth + k[0], *at], 0)
+
+    filters = tabulate([group, dims.product(features), depth, *taps], weight)
+    phased = contract(
+        [batch, *filters.shape[:2], *steps],
+        [depth, *taps],
+        pixel,
+        lambda i, k: filters[*i[1:3], *k],
+    )
+
+    def interleaved(i: Shape) -> Expr:
+        phase, step = zip(*map(_Phases.locate, axes, i[3:]))
+        at = (m - first for m, first in zip(step, firsts))
+        element = phased[*i[:2], ravel((*phase, i[2]), features), *at]
+        return guard(_is_reached(axes, i[3:]), element, 0)
+
+    return tabulate([batch, group, width, *window.source], interleaved)
 
 
 @operator("ConvTranspose", widen=True)
@@ -98,45 +179,16 @@ def conv_transpose(
     pads: list[int] | None,
     strides: list[int] | None,
 ) -> Tensor:
-    """One convolution makes all phases as its features, so no zeros are put between inputs."""
-    batch, channels, *space = x.shape
-    _, width, *kernel = weights.shape
-    channels = current().equal(channels, weights.shape[0], "the weights' channel count differs")
+    """Neither way of computing this multiplies by zeros put between the inputs or the taps."""
+    channels, width, *kernel = weights.shape
+    x = shaped(x, [x.shape[0], channels, *x.shape[2:]], "the input")
     current().equal(channels % group, 0, "the remainder of the channel count over the groups")
     window = transposed_window(
-        tuple(space), kernel, strides, dilations, pads, auto_pad, output_padding, output_shape
+        x.shape[2:], kernel, strides, dilations, pads, auto_pad, output_padding, output_shape
     )
-    depth, rank = channels // group, len(space)
-    axes = [_phases(window, axis) for axis in range(rank)]
-    counts, taps = tuple(a.phases for a in axes), [a.taps for a in axes]
-    features = dims.product(counts) * width
-
-    def weight(i: Shape) -> Expr:
-        *phase, feature = unravel(i[1], (*counts, width))
-        at = [p + (a.taps - 1 - j) * a.phases for a, p, j in zip(axes, phase, i[3:])]
-        return guard(inside(at, kernel), weights[i[0] * depth + i[2], feature, *at], 0)
-
-    def pixel(i: Shape, k: Shape) -> Expr:
-        at = [a.first + m - (a.taps - 1 - j) * a.back for a, m, j in zip(axes, i[3:], k[1:])]
-        return guard(inside(at, space), x[i[0], i[1] * depth + k[0], *at], 0)
-
-    filters = tabulate([group, features, depth, *taps], weight)
-    phased = contract(
-        [batch, group, features, *(a.steps for a in axes)],
-        [depth, *taps],
-        pixel,
-        lambda i, k: filters[i[1], i[2], *k],
-    )
-
-    def interleaved(i: Shape) -> Expr:
-        positions = [n + before for n, before in zip(i[3:], window.before)]
-        phase, step = zip(*map(_Phases.locate, axes, positions))
-        is_reached = inside([n % a.spacing for a, n in zip(axes, positions)], [1] * rank)
-        return guard(is_reached, phased[*i[:2], ravel((*phase, i[2]), (*counts, width)), *step], 0)
-
-    y = tabulate([batch, group, width, *window.source], interleaved)
-    y = y.reshape([batch, group * width, *window.source])
-    return with_bias(y, bias)
+    is_even = all(size % a.phases == 0 for size, a in zip(kernel, _Phases.of(window)))
+    y = (_by_phases if is_even else _by_overlapping)(x, weights, group, window)
+    return with_bias(y.reshape([x.shape[0], group * width, *window.source]), bias)
 
 
 @operator("Col2Im", widen=True)
@@ -157,15 +209,11 @@ def col2im(
     area = dims.product(block)
     current().require(rows % area, "==", 0, "the remainder of the row count over the block size")
     current().require(count, "==", dims.product(window.shape), "the number of blocks is wrong")
-
-    def share(i: Shape, k: Shape) -> Expr:
-        starts = [n - tap for n, tap in zip(i[2:], window.positions((0,) * len(k), k))]
-        at, misses = zip(*((n // s, n % s) for n, s in zip(starts, window.strides)))
-        is_hit = inside([*at, *misses], [*window.shape, *[1] * len(k)])
-        row = i[1] * area + ravel(k, block)
-        return guard(is_hit, columns[i[0], row, ravel(at, window.shape)], 0)
-
-    return reduce("add", [batch, rows // area, *image], block, share)
+    return _overlapped(
+        (batch, rows // area),
+        window,
+        lambda i, tap, at: columns[i[0], i[1] * area + ravel(tap, block), ravel(at, window.shape)],
+    )
 
 
 @operator("CausalConvWithState")

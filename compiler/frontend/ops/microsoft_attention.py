@@ -23,7 +23,7 @@ from onnxc.frontend.ops.operands import picked, shaped
 from onnxc.frontend.ops.slicing import concat, narrowed
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
-from onnxc.ir.arithmetic import where
+from onnxc.ir.arithmetic import smaller, where
 from onnxc.ir.builder import current
 from onnxc.ir.dims import Shape, Size
 from onnxc.ir.dtypes import INT64
@@ -264,10 +264,9 @@ def group_query_attention(
         return (checked_index(position, cos.shape[0]),)
 
     def is_visible(i: Shape) -> Expr:
-        place, visible = starts[i[0]] + i[2], ends[i[0]] > i[3]
-        if local_window_size >= 0:
-            visible &= place - local_window_size < i[3]
-        return visible & (place >= i[3]) if causal else visible
+        last = smaller(starts[i[0]] + i[2], ends[i[0]] - 1) if causal else ends[i[0]] - 1
+        visible = last >= i[3]
+        return visible if local_window_size < 0 else visible & (last - local_window_size < i[3])
 
     if do_rotary:
         query, key = (

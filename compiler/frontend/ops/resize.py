@@ -136,7 +136,8 @@ def resize(
     return y.cast(x.dtype)
 
 
-@operator("Resize", "Upsample", since=9)
+@operator("Resize", since=10)
+@operator("Upsample", since=9)
 def resize_by_scales(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
     return resize(
         x,

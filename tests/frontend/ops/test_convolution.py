@@ -28,7 +28,7 @@ def test_transposed_phases(stride, dilation, kernel):
         {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 2]},
         {"group": 4, "strides": [2, 2], "auto_pad": "SAME_LOWER"},
         {"strides": [2, 1], "auto_pad": "SAME_UPPER"},
-        {"strides": [4, 3], "auto_pad": "SAME_UPPER"},
+        {"group": 2, "strides": [3, 3], "pads": [1, 0, 4, 2]},
         {"strides": [2, 2], "auto_pad": "VALID"},
         {"strides": [2, 2], "output_shape": [6, 9]},
     ],
@@ -44,8 +44,19 @@ def test_transposed_in_three_dimensions_and_on_an_empty_batch():
     check("ConvTranspose", floats(0, 2, 1, 1, 1), weights, expected=[floats(0, 2, 2, 2, 3)])
 
 
+def test_same_padding_multiplies_the_size_even_if_the_kernel_is_short():
+    x, one = np.array([[[1, 2]]], "f"), np.ones((1, 1, 1), "f")
+    expected = [np.array([[[1, 0, 2, 0]]], "f")]
+    check("ConvTranspose", x, fixed(one), strides=[2], auto_pad="SAME_UPPER", expected=expected)
+
+
+def test_infinity_only_spreads_as_far_as_the_kernel():
+    x = np.array([[[np.inf, 1, 2]]], "f")
+    check("ConvTranspose", x, fixed(np.ones((1, 1, 3), "f")), strides=[2])
+
+
 def test_columns_to_image():
     options = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
-    check("Col2Im", floats(2, 12, 9), np.array([5, 6]), np.array([2, 3]), **options)
+    check("Col2Im", floats(2, 12, 9), fixed([5, 6]), fixed([2, 3]), **options)
     with pytest.raises(onnxc.ModelError, match="number of blocks"):
         run("Col2Im", floats(2, 12, 8), fixed([5, 6]), fixed([2, 3]), **options)

@@ -69,9 +69,10 @@ def test_attention_masks(mask):
 
 
 def test_attention_with_a_past_and_unequal_sizes():
-    weights, past, bias = floats(16, 24) / 4, floats(2, 2, 2, 4, 4), floats(1, 2, 3, 7)
+    weights, past, bias = floats(16, 24) / 4, floats(2, 2, 2, 4, 4), floats(1, 2, 3, 3)
     options = {"num_heads": 2, "unidirectional": 1, "outputs": 2}
-    check_fused("Attention", X, weights, floats(24), None, past, bias, **options)
+    check_fused("Attention", X, weights, floats(24), None, past, **options)
+    check_fused("Attention", X, weights, floats(24), PADDING, None, bias, num_heads=2)
     check_fused(
         "Attention", X, weights, floats(24), num_heads=2, qkv_hidden_sizes=[6, 6, 12], scale=0.2
     )

@@ -3,7 +3,7 @@ import pytest
 
 import onnxc
 
-from single_node import check, run
+from single_node import check, fixed, run
 from support import floats
 
 IMAGE = floats(2, 4, 6, 7)
@@ -27,7 +27,7 @@ def test_wild_grids_stay_inside_the_image(padding):
 
 @pytest.mark.parametrize("align", [0, 1])
 def test_affine_grid(align):
-    check("AffineGrid", floats(2, 3, 4), np.array([2, 1, 2, 4, 3]), align_corners=align)
+    check("AffineGrid", floats(2, 3, 4), fixed([2, 1, 2, 4, 3]), align_corners=align)
 
 
 def test_deformable_convolution():
