@@ -193,7 +193,8 @@ def _single_tests(forest: Forest, x: Tensor) -> tuple[Tensor, Array, Array, Arra
         features[branch], thresholds[branch] = used + sets.setdefault(key, len(sets)), 0.5
 
     def below(limits: Array) -> Array:
-        return np.where(limits == -np.inf, np.nan, np.nextafter(limits, -np.inf))
+        with np.errstate(over="ignore"):
+            return np.where(limits == -np.inf, np.nan, np.nextafter(limits, -np.inf))
 
     is_swapped = np.isin(modes, (_GTE, _GT, _NEQ))
     # Nothing compares with a NaN threshold, so its test is false however it is turned.

@@ -21,7 +21,7 @@ def pad_by_attributes(
 @operator("Pad", since=11)
 def pad(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
     chosen = range(x.rank) if axes is None else axes.sizes()
-    amounts = pads.sizes()
+    amounts = pads.reshape([2 * len(chosen)]).sizes()
     before, after = (
         _by_axis(x, chosen, half) for half in (amounts[: len(chosen)], amounts[len(chosen) :])
     )
@@ -86,7 +86,8 @@ def _shifted(x: Tensor, shape: Sequence[Size], offsets: Sequence[Size], fill: Ex
 
 @operator("CenterCropPad", since=18)
 def center_crop_pad(x: Tensor, sizes: Tensor, *, axes: list[int] | None) -> Tensor:
-    wanted = dict(zip(map(x.axis, axes or range(x.rank)), sizes.sizes(), strict=True))
+    chosen = [x.axis(axis) for axis in axes or range(x.rank)]
+    wanted = dict(zip(chosen, sizes.reshape([len(chosen)]).sizes()))
     shape = [wanted.get(axis, size) for axis, size in enumerate(x.shape)]
     offsets = [
         dims.maximum(old - new, 0) // 2 - dims.maximum(new - old, 0) // 2

@@ -18,7 +18,7 @@ def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
 
 @operator("Tile", since=6)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    return _tiled(x, tuple(repeats.sizes()))
+    return _tiled(x, tuple(repeats.reshape([x.rank]).sizes()))
 
 
 def _tiled(x: Tensor, counts: Shape) -> Tensor:

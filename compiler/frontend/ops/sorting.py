@@ -28,7 +28,7 @@ def order_key(x: Expr) -> Expr:
 def top_k(
     x: Tensor, wanted: Tensor | None, *, k: int, axis: int, largest: int = 1
 ) -> tuple[Tensor, Tensor]:
-    [count] = [k] if wanted is None else wanted.sizes()
+    [count] = [k] if wanted is None else wanted.reshape(()).sizes()
     rows = moved(x, axis, -1)
     *outer, length = rows.shape
 

@@ -1,0 +1,181 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnxc.frontend.importer import import_model
+from onnxc.ir.primitives import Contract
+
+from one_node import Weight, build, check, codes, ints
+from support import floats
+
+BYTES = [np.uint8, np.int8]
+
+
+def scales(*shape, size=0.02):
+    return np.asarray((1 + np.abs(floats(*shape))) * size, np.float32)
+
+
+def grid(dtype, size=0.02, seed=0):
+    """Return a scale and a zero point that is near the middle of the type's range."""
+    return np.float32(size), dtype((np.iinfo(dtype).min + np.iinfo(dtype).max) // 2 + seed)
+
+
+@pytest.mark.parametrize("dtype", [*BYTES, np.int16, np.uint16])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [((), {}), ((7,), {"axis": -1}), ((2, 3, 3), {"axis": 2, "block_size": 3})],
+)
+def test_granularities(dtype, shape, attributes):
+    parameters = scales(*shape), codes(dtype, *shape)
+    check("QuantizeLinear", floats(2, 3, 7) * 4, *parameters, **attributes)
+    check("DequantizeLinear", codes(dtype, 2, 3, 7), *parameters, **attributes)
+
+
+def test_conversion_forms():
+    check("QuantizeLinear", np.float32([0.5, 1.5, 2.5, -np.inf, np.inf]), np.float32(1), opset=10)
+    check("DequantizeLinear", codes(np.int32, 5), scales(), opset=10)
+    check("com.microsoft.QuantizeLinear", floats(3, 4), scales(3), codes(np.int8, 3), axis=0)
+    check("com.microsoft.DequantizeLinear", codes(np.int16, 3, 4), scales(), np.int16(9))
+
+
+@pytest.mark.parametrize("x", [floats(3, 9), np.abs(floats(5)), np.zeros(4, np.float32)])
+def test_dynamic_quantization(x):
+    check("DynamicQuantizeLinear", x, outputs=3)
+
+
+@pytest.mark.parametrize("left", BYTES)
+@pytest.mark.parametrize("right", BYTES)
+@pytest.mark.parametrize("zeros", [((), ()), ((3,), (5,)), ((2, 3, 1), (2, 1, 5))])
+def test_matmul_integer(left, right, zeros):
+    a, b = codes(left, 2, 3, 70), codes(right, 2, 70, 5)
+    a_zero, b_zero = codes(left, *zeros[0]), codes(right, *zeros[1])
+    rows = a_zero[:, None] if a_zero.ndim == 1 else a_zero
+    expected = (a.astype(np.int32) - rows) @ (b.astype(np.int32) - b_zero)
+    check("MatMulInteger", a, Weight(b), a_zero, Weight(b_zero), expected=[expected])
+
+
+def test_integer_products_read_the_bytes():
+    model, _ = build(
+        "ConvInteger", codes(np.uint8, 1, 2, 5), Weight(codes(np.int8, 3, 2, 3)), pads=[1, 1]
+    )
+    [product] = [node for node in import_model(model).graph.walk() if isinstance(node.op, Contract)]
+    assert [value.dtype for value in product.inputs] == BYTES
+    assert product.output.dtype == np.int32
+
+
+def test_conv_integer():
+    x, weights = codes(np.uint8, 2, 4, 6, 7), Weight(codes(np.uint8, 6, 2, 3, 2))
+    check(
+        "ConvInteger",
+        x,
+        weights,
+        np.uint8(77),
+        np.uint8(3),
+        group=2,
+        pads=[1, 0, 2, 1],
+        strides=[2, 1],
+    )
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_qlinear_products(dtype):
+    def weights(*shape, channels):
+        small = codes(np.int8, *shape) // 2  # ONNX Runtime saturates on larger ones without VNNI
+        return map(Weight, (small, scales(channels), np.zeros(channels, np.int8)))
+
+    x, y, bias = (
+        grid(dtype, seed=5),
+        grid(dtype, 0.3),
+        Weight(ints(-900, 0, 50, 4000, dtype=np.int32)),
+    )
+    check("QLinearMatMul", codes(dtype, 2, 9, 16), *x, *weights(16, 4, channels=4), *y, steps=1)
+    image, window = codes(dtype, 2, 4, 5, 4), {"auto_pad": "SAME_UPPER", "group": 2, "steps": 1}
+    operands = image, *x, *weights(4, 2, 3, 3, channels=4), *y, bias
+    check("QLinearConv", *operands, **window)
+    check("com.microsoft.QLinearConv", *operands, channels_last=1, **window)
+    operands = codes(dtype, 16, 9), *x, *weights(4, 16, channels=4), bias
+    check("com.microsoft.QGemm", *operands, *y, transA=1, transB=1, alpha=0.5, steps=1)
+    check("com.microsoft.QGemm", *operands, transA=1, transB=1)
+
+
+def test_products_with_float_results():
+    b, scale, zero, bias = map(
+        Weight, (codes(np.uint8, 8, 5), scales(5), codes(np.uint8, 5), floats(5))
+    )
+    check("com.microsoft.DynamicQuantizeMatMul", floats(2, 3, 8), b, scale, zero, bias)
+    a = codes(np.uint8, 2, 3, 8)
+    check("com.microsoft.MatMulIntegerToFloat", a, b, scales(), scale, np.uint8(9), zero, bias)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("Sigmoid", {}),
+        ("LeakyRelu", {"alpha": 0.2}),
+        ("Softmax", {"opset": 13, "axis": 1}),
+        ("GlobalAveragePool", {"channels_last": 1}),
+        ("AveragePool", {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}),
+    ],
+)
+def test_qlinear_unary(dtype, op, attributes):
+    operands = codes(dtype, 2, 3, 5, 7), *map(Weight, (*grid(dtype, seed=3), *grid(dtype, 1 / 128)))
+    check(f"com.microsoft.QLinear{op}", *operands, steps=1, attributes=attributes)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_qlinear_combinations(dtype):
+    a, b = (codes(dtype, 9, 7), *grid(dtype, seed=4)), (codes(dtype, 1, 7), *grid(dtype, 0.013))
+    y = grid(dtype, 0.031, seed=-6)
+    check("com.microsoft.QLinearAdd", *a, *b, *y, steps=1)
+    check("com.microsoft.QLinearMul", *a, *b, *y, steps=1)
+    check("com.microsoft.QLinearConcat", *y, *a, *b, axis=0, steps=1)
+    check("com.microsoft.QLinearWhere", floats(9, 7) > 0, *a, *b, *y, steps=1)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_matmul_n_bits(bits, has_zeros):
+    zeros = Weight(codes(np.uint8, 5, -(-3 * bits // 8))) if has_zeros else None
+    operands = (
+        floats(2, 3, 40),
+        Weight(codes(np.uint8, 5, 3, 2 * bits)),
+        Weight(scales(5, 3)),
+        zeros,
+    )
+    check(
+        "com.microsoft.MatMulNBits", *operands, None, floats(5), K=40, N=5, bits=bits, block_size=16
+    )
+
+
+def test_matmul_n_bits_forms():
+    operands = floats(3, 32), Weight(codes(np.uint8, 5, 2, 8)), Weight(scales(10))
+    sizes = {"K": 32, "N": 5, "block_size": 16}
+    check("com.microsoft.MatMulNBits", *operands, Weight(floats(5, 2) + 8), **sizes)
+    groups = Weight((floats(32) > 0).astype(np.int32))
+    check("com.microsoft.MatMulNBits", *operands, None, groups, **sizes)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_gather_packed_bytes(bits, has_zeros):
+    zeros = Weight(codes(np.uint8, 6, -(-3 * bits // 8))) if has_zeros else None
+    operands = (
+        Weight(codes(np.uint8, 6, 6 * bits)),
+        ints([5, -2], [0, 6]),
+        Weight(scales(6, 3)),
+        zeros,
+    )
+    check("com.microsoft.GatherBlockQuantized", *operands, bits=bits, block_size=16)
+
+
+def test_gather_int4():
+    data, zeros = (Weight((codes(np.int8, n, 4) >> 4).astype(ml_dtypes.int4)) for n in (20, 2))
+    operands = data, ints(3, 0, -1), Weight(scales(2, 4)), zeros
+    check(
+        "com.microsoft.GatherBlockQuantized",
+        *operands,
+        block_size=16,
+        gather_axis=1,
+        quantize_axis=0,
+    )
