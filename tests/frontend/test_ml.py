@@ -60,7 +60,11 @@ def test_tree_comparisons(mode, dtype):
 @pytest.mark.parametrize("function", ["SUM", "AVERAGE", "MIN", "MAX"])
 @pytest.mark.parametrize("targets_of", [lambda tree: [tree % 4 % 3], lambda _: [0, 2]])
 def test_tree_aggregates(function, targets_of):
-    settings = {"n_targets": 4, "base_values": [0.5, 0.0, -1.0, 0.0], "aggregate_function": function}
+    settings = {
+        "n_targets": 4,
+        "base_values": [0.5, 0.0, -1.0, 0.0],
+        "aggregate_function": function,
+    }
     check(ML + "TreeEnsembleRegressor", samples(), **settings, **forest("target", targets_of))
 
 

@@ -1,12 +1,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from onnxc.frontend.importer import import_model
+from onnxc.frontend.ops.gguf import FORMATS as GGUF_FORMATS
 from onnxc.ir.primitives import Contract
 
-from one_node import Weight, build, check, codes, ints
-from support import floats
+from one_node import Weight, build, check, codes, engine, ints
+from support import floats, reference
 
 BYTES = [np.uint8, np.int8]
 
@@ -179,3 +181,39 @@ def test_gather_int4():
         gather_axis=1,
         quantize_axis=0,
     )
+
+
+def test_attention():
+    weights = map(
+        Weight, (codes(np.uint8, 8, 24), floats(24), scales(size=0.004), scales(24, size=0.004))
+    )
+    operands = codes(np.uint8, 2, 5, 8), *weights, ints(5, 3, dtype=np.int32), np.uint8(120)
+    check("com.microsoft.QAttention", *operands, Weight(codes(np.uint8, 24)), num_heads=2)
+
+
+def test_embedding():
+    tables = [Weight(codes(np.uint8, *shape)) for shape in [(9, 8), (4, 8), (2, 8), (8,), (8,)]]
+    ids, steps = ints([8, 0, 3], [1, 1, 5], dtype=np.int32), list(map(Weight, scales(5)))
+    operands = ids, ids % 2, *tables, np.ones_like(ids), *steps, *map(Weight, codes(np.uint8, 5))
+    check("com.microsoft.QEmbedLayerNormalization", *operands, outputs=2)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 12)])
+def test_lstm(shape):
+    matrices, scale = [codes(np.int8, 2, n, 12) for n in (4, 3)], scales(*shape, size=0.004)
+    real = [Weight(m.transpose(0, 2, 1) * scale.reshape(2, -1, 1)) for m in matrices]
+    settings = {"direction": "bidirectional", "hidden_size": 3, "outputs": 3}
+    expected = reference(*build("LSTM", floats(5, 2, 4), *real, floats(2, 24), **settings))
+    parameters = [Weight(scale), Weight(np.zeros(shape, np.int8))] * 2
+    operands = floats(5, 2, 4), *map(Weight, matrices), floats(2, 24), *[None] * 4, *parameters
+    check("com.microsoft.DynamicQuantizeLSTM", *operands, expected=expected, **settings)
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gguf_formats(name):
+    count, length, _ = GGUF_FORMATS[name]
+    settings = {"format": f"gguf:{name}", "shape": [16, 4 * count], "opset": 29}
+    model, feed = build("DequantizePacked", codes(np.uint8, 64 * length), **settings)
+    [expected] = ReferenceEvaluator(model).run(None, feed)
+    np.testing.assert_allclose(engine(model)(feed)[0], expected, rtol=1e-6)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
+from typing import Any
 
 from onnxc.errors import UnsupportedError
 from onnxc.frontend.ops.activation import softmax
@@ -93,27 +94,43 @@ def projected_attention(
     attention_bias: Tensor | None,
     past_sequence_length: Tensor | None,
     *,
+    attributes: dict[str, Any],
+    output_count: int,
+) -> list[Tensor]:
+    packed = biased(matmul(x, weights), bias)
+    results = packed_attention(
+        packed, mask, past, attention_bias, output_count=output_count, **attributes
+    )
+    return [result.cast(x.dtype) for result in results]
+
+
+def packed_attention(
+    packed: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    *,
     do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
     num_heads: int,
     past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: list[Size] | None,
+    qkv_hidden_sizes: list[Size] | None = None,
     output_count: int,
     scale: float = 0.0,
     unidirectional: int = 0,
+    **_: Any,
 ) -> list[Tensor]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    packed = biased(matmul(x, weights), bias)
     parts = _parts(packed, qkv_hidden_sizes or [packed.shape[2] // 3] * 3)
     heads = [split_heads(part, num_heads) for part in parts]
     if past is not None:
         past = shaped(past, [2, *past.shape[1:]], "the past").widened()
         heads[1:] = [concat(picked(past, 0, n), new, axis=2) for n, new in enumerate(heads[1:])]
-    offset = heads[1].shape[2] - x.shape[1] if unidirectional else None
+    offset = heads[1].shape[2] - packed.shape[1] if unidirectional else None
     results = [_attend(heads, mask, attention_bias, offset, scale, mask_filter_value)[0]]
     if output_count > 1:
         results.append(concat(*(part.reshape([1, *part.shape]) for part in heads[1:]), axis=0))
-    return [result.cast(x.dtype) for result in results]
+    return [result.cast(packed.dtype) for result in results]
 
 
 @operator("MultiHeadAttention", domain=DOMAIN)
