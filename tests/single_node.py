@@ -1,11 +1,18 @@
-"""Runs a model of one node, with fixed and with dynamic sizes."""
+"""Runs a model of one node, with fixed and with dynamic sizes.
 
+The NumPy evaluator runs it, unless ONNXC_TEST_ENGINE=compiled is set.
+"""
+
+import os
 from typing import NamedTuple
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-from support import assert_same, evaluate, reference
+from conformance.node_tests import ENGINES
+from support import assert_same, reference
+
+engine = ENGINES[os.environ.get("ONNXC_TEST_ENGINE", "evaluator")]
 
 
 class Fixed(NamedTuple):
@@ -18,7 +25,17 @@ def fixed(data, dtype=None):
     return Fixed(np.asarray(data, dtype))
 
 
-def node_model(op_type, operands, *, opset=22, outputs=1, dynamic=False, **attributes):
+def ints(*values, dtype=np.int64):
+    return np.array(values, dtype)
+
+
+def codes(dtype, *shape, seed=0):
+    """Return integers from the whole range of a type."""
+    limits, generator = np.iinfo(dtype), np.random.default_rng([seed, *shape])
+    return np.asarray(generator.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+
+
+def node_model(op_type, operands, *, opset=22, ml_opset=3, outputs=1, dynamic=False, **attributes):
     """Return a model and its feed. `outputs` is a count, or says of each whether it is wanted."""
     domain, _, op_type = op_type.rpartition(".")
     names = ["" if x is None else f"x{n}" for n, x in enumerate(operands)]
@@ -40,12 +57,14 @@ def node_model(op_type, operands, *, opset=22, outputs=1, dynamic=False, **attri
         [helper.make_empty_tensor_value_info(name) for name in results if name],
         [numpy_helper.from_array(x.data, name) for name, x in given.items() if name not in feed],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": ml_opset}
+    opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets), feed
 
 
 def run(op_type, *operands, **options):
-    return evaluate(*node_model(op_type, operands, **options))
+    model, feed = node_model(op_type, operands, **options)
+    return engine(model)(feed)
 
 
 def check(op_type, *operands, expected=None, tolerance=2e-5, **options):
@@ -54,3 +73,10 @@ def check(op_type, *operands, expected=None, tolerance=2e-5, **options):
         expected = reference(*node_model(op_type, operands, **options))
     for dynamic in False, True:
         assert_same(run(op_type, *operands, dynamic=dynamic, **options), expected, tolerance)
+
+
+def check_model(model, *feeds):
+    """Compare a whole model with ONNX Runtime. One import must serve every feed."""
+    ours = engine(model)
+    for feed in feeds:
+        assert_same(ours(feed), reference(model, feed))

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxc import ModelError, UnsupportedError
 from onnxc.frontend.importer import import_model
 
-from one_node import check, check_model, engine, ints
+from single_node import check, check_model, engine, ints
 from support import assert_same, floats, parse
 
 

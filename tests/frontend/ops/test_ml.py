@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 from onnxc import ModelError
 
-from one_node import check, ints, run
+from single_node import check, ints, run
 from support import floats
 
 ML = "ai.onnx.ml."

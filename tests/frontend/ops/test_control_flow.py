@@ -3,7 +3,7 @@ import pytest
 
 from onnxc import InputError
 
-from one_node import check_model, engine, ints
+from single_node import check_model, engine, ints
 from support import assert_same, floats, parse
 
 YES, NO = np.array(True), np.array(False)

@@ -1,13 +1,16 @@
+from itertools import starmap
+
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from onnxc.frontend.importer import import_model
 from onnxc.frontend.ops.gguf import FORMATS as GGUF_FORMATS
 from onnxc.ir.primitives import Contract
 
-from one_node import Weight, build, check, codes, engine, ints
+from single_node import check, codes, engine, fixed, ints, node_model
 from support import floats, reference
 
 BYTES = [np.uint8, np.int8]
@@ -20,6 +23,16 @@ def scales(*shape, size=0.02):
 def grid(dtype, size=0.02, seed=0):
     """Return a scale and a zero point that is near the middle of the type's range."""
     return np.float32(size), dtype((np.iinfo(dtype).min + np.iinfo(dtype).max) // 2 + seed)
+
+
+def check_codes(op_type, *operands, attributes=None, **options):
+    """A result that is nearly halfway between two codes may round to either."""
+    model, feed = node_model(op_type, operands, **options)
+    model.graph.node[0].attribute.extend(starmap(helper.make_attribute, (attributes or {}).items()))
+    [ours], [theirs] = engine(model)(feed), reference(model, feed)
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    errors = np.abs(ours.astype(np.int64) - theirs)
+    assert errors.max() <= 1 and errors.mean() < 0.05
 
 
 @pytest.mark.parametrize("dtype", [*BYTES, np.int16, np.uint16])
@@ -53,12 +66,12 @@ def test_matmul_integer(left, right, zeros):
     a_zero, b_zero = codes(left, *zeros[0]), codes(right, *zeros[1])
     rows = a_zero[:, None] if a_zero.ndim == 1 else a_zero
     expected = (a.astype(np.int32) - rows) @ (b.astype(np.int32) - b_zero)
-    check("MatMulInteger", a, Weight(b), a_zero, Weight(b_zero), expected=[expected])
+    check("MatMulInteger", a, fixed(b), a_zero, fixed(b_zero), expected=[expected])
 
 
 def test_integer_products_read_the_bytes():
-    model, _ = build(
-        "ConvInteger", codes(np.uint8, 1, 2, 5), Weight(codes(np.int8, 3, 2, 3)), pads=[1, 1]
+    model, _ = node_model(
+        "ConvInteger", [codes(np.uint8, 1, 2, 5), fixed(codes(np.int8, 3, 2, 3))], pads=[1, 1]
     )
     [product] = [node for node in import_model(model).graph.walk() if isinstance(node.op, Contract)]
     assert [value.dtype for value in product.inputs] == BYTES
@@ -66,7 +79,7 @@ def test_integer_products_read_the_bytes():
 
 
 def test_conv_integer():
-    x, weights = codes(np.uint8, 2, 4, 6, 7), Weight(codes(np.uint8, 6, 2, 3, 2))
+    x, weights = codes(np.uint8, 2, 4, 6, 7), fixed(codes(np.uint8, 6, 2, 3, 2))
     check(
         "ConvInteger",
         x,
@@ -83,26 +96,26 @@ def test_conv_integer():
 def test_qlinear_products(dtype):
     def weights(*shape, channels):
         small = codes(np.int8, *shape) // 2  # ONNX Runtime saturates on larger ones without VNNI
-        return map(Weight, (small, scales(channels), np.zeros(channels, np.int8)))
+        return map(fixed, (small, scales(channels), np.zeros(channels, np.int8)))
 
     x, y, bias = (
         grid(dtype, seed=5),
         grid(dtype, 0.3),
-        Weight(ints(-900, 0, 50, 4000, dtype=np.int32)),
+        fixed(ints(-900, 0, 50, 4000, dtype=np.int32)),
     )
-    check("QLinearMatMul", codes(dtype, 2, 9, 16), *x, *weights(16, 4, channels=4), *y, steps=1)
-    image, window = codes(dtype, 2, 4, 5, 4), {"auto_pad": "SAME_UPPER", "group": 2, "steps": 1}
+    check_codes("QLinearMatMul", codes(dtype, 2, 9, 16), *x, *weights(16, 4, channels=4), *y)
+    image, window = codes(dtype, 2, 4, 5, 4), {"auto_pad": "SAME_UPPER", "group": 2}
     operands = image, *x, *weights(4, 2, 3, 3, channels=4), *y, bias
-    check("QLinearConv", *operands, **window)
-    check("com.microsoft.QLinearConv", *operands, channels_last=1, **window)
+    check_codes("QLinearConv", *operands, **window)
+    check_codes("com.microsoft.QLinearConv", *operands, channels_last=1, **window)
     operands = codes(dtype, 16, 9), *x, *weights(4, 16, channels=4), bias
-    check("com.microsoft.QGemm", *operands, *y, transA=1, transB=1, alpha=0.5, steps=1)
+    check_codes("com.microsoft.QGemm", *operands, *y, transA=1, transB=1, alpha=0.5)
     check("com.microsoft.QGemm", *operands, transA=1, transB=1)
 
 
 def test_products_with_float_results():
     b, scale, zero, bias = map(
-        Weight, (codes(np.uint8, 8, 5), scales(5), codes(np.uint8, 5), floats(5))
+        fixed, (codes(np.uint8, 8, 5), scales(5), codes(np.uint8, 5), floats(5))
     )
     check("com.microsoft.DynamicQuantizeMatMul", floats(2, 3, 8), b, scale, zero, bias)
     a = codes(np.uint8, 2, 3, 8)
@@ -121,28 +134,28 @@ def test_products_with_float_results():
     ],
 )
 def test_qlinear_unary(dtype, op, attributes):
-    operands = codes(dtype, 2, 3, 5, 7), *map(Weight, (*grid(dtype, seed=3), *grid(dtype, 1 / 128)))
-    check(f"com.microsoft.QLinear{op}", *operands, steps=1, attributes=attributes)
+    operands = codes(dtype, 2, 3, 5, 7), *map(fixed, (*grid(dtype, seed=3), *grid(dtype, 1 / 128)))
+    check_codes(f"com.microsoft.QLinear{op}", *operands, attributes=attributes)
 
 
 @pytest.mark.parametrize("dtype", BYTES)
 def test_qlinear_combinations(dtype):
     a, b = (codes(dtype, 9, 7), *grid(dtype, seed=4)), (codes(dtype, 1, 7), *grid(dtype, 0.013))
     y = grid(dtype, 0.031, seed=-6)
-    check("com.microsoft.QLinearAdd", *a, *b, *y, steps=1)
-    check("com.microsoft.QLinearMul", *a, *b, *y, steps=1)
-    check("com.microsoft.QLinearConcat", *y, *a, *b, axis=0, steps=1)
-    check("com.microsoft.QLinearWhere", floats(9, 7) > 0, *a, *b, *y, steps=1)
+    check_codes("com.microsoft.QLinearAdd", *a, *b, *y)
+    check_codes("com.microsoft.QLinearMul", *a, *b, *y)
+    check_codes("com.microsoft.QLinearConcat", *y, *a, *b, axis=0)
+    check_codes("com.microsoft.QLinearWhere", floats(9, 7) > 0, *a, *b, *y)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_matmul_n_bits(bits, has_zeros):
-    zeros = Weight(codes(np.uint8, 5, -(-3 * bits // 8))) if has_zeros else None
+    zeros = fixed(codes(np.uint8, 5, -(-3 * bits // 8))) if has_zeros else None
     operands = (
         floats(2, 3, 40),
-        Weight(codes(np.uint8, 5, 3, 2 * bits)),
-        Weight(scales(5, 3)),
+        fixed(codes(np.uint8, 5, 3, 2 * bits)),
+        fixed(scales(5, 3)),
         zeros,
     )
     check(
@@ -151,29 +164,29 @@ def test_matmul_n_bits(bits, has_zeros):
 
 
 def test_matmul_n_bits_forms():
-    operands = floats(3, 32), Weight(codes(np.uint8, 5, 2, 8)), Weight(scales(10))
+    operands = floats(3, 32), fixed(codes(np.uint8, 5, 2, 8)), fixed(scales(10))
     sizes = {"K": 32, "N": 5, "block_size": 16}
-    check("com.microsoft.MatMulNBits", *operands, Weight(floats(5, 2) + 8), **sizes)
-    groups = Weight((floats(32) > 0).astype(np.int32))
+    check("com.microsoft.MatMulNBits", *operands, fixed(floats(5, 2) + 8), **sizes)
+    groups = fixed((floats(32) > 0).astype(np.int32))
     check("com.microsoft.MatMulNBits", *operands, None, groups, **sizes)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_gather_packed_bytes(bits, has_zeros):
-    zeros = Weight(codes(np.uint8, 6, -(-3 * bits // 8))) if has_zeros else None
+    zeros = fixed(codes(np.uint8, 6, -(-3 * bits // 8))) if has_zeros else None
     operands = (
-        Weight(codes(np.uint8, 6, 6 * bits)),
+        fixed(codes(np.uint8, 6, 6 * bits)),
         ints([5, -2], [0, 6]),
-        Weight(scales(6, 3)),
+        fixed(scales(6, 3)),
         zeros,
     )
     check("com.microsoft.GatherBlockQuantized", *operands, bits=bits, block_size=16)
 
 
 def test_gather_int4():
-    data, zeros = (Weight((codes(np.int8, n, 4) >> 4).astype(ml_dtypes.int4)) for n in (20, 2))
-    operands = data, ints(3, 0, -1), Weight(scales(2, 4)), zeros
+    data, zeros = (fixed((codes(np.int8, n, 4) >> 4).astype(ml_dtypes.int4)) for n in (20, 2))
+    operands = data, ints(3, 0, -1), fixed(scales(2, 4)), zeros
     check(
         "com.microsoft.GatherBlockQuantized",
         *operands,
@@ -185,27 +198,27 @@ def test_gather_int4():
 
 def test_attention():
     weights = map(
-        Weight, (codes(np.uint8, 8, 24), floats(24), scales(size=0.004), scales(24, size=0.004))
+        fixed, (codes(np.uint8, 8, 24), floats(24), scales(size=0.004), scales(24, size=0.004))
     )
     operands = codes(np.uint8, 2, 5, 8), *weights, ints(5, 3, dtype=np.int32), np.uint8(120)
-    check("com.microsoft.QAttention", *operands, Weight(codes(np.uint8, 24)), num_heads=2)
+    check("com.microsoft.QAttention", *operands, fixed(codes(np.uint8, 24)), num_heads=2)
 
 
 def test_embedding():
-    tables = [Weight(codes(np.uint8, *shape)) for shape in [(9, 8), (4, 8), (2, 8), (8,), (8,)]]
-    ids, steps = ints([8, 0, 3], [1, 1, 5], dtype=np.int32), list(map(Weight, scales(5)))
-    operands = ids, ids % 2, *tables, np.ones_like(ids), *steps, *map(Weight, codes(np.uint8, 5))
+    tables = [fixed(codes(np.uint8, *shape)) for shape in [(9, 8), (4, 8), (2, 8), (8,), (8,)]]
+    ids, steps = ints([8, 0, 3], [1, 1, 5], dtype=np.int32), list(map(fixed, scales(5)))
+    operands = ids, ids % 2, *tables, np.ones_like(ids), *steps, *map(fixed, codes(np.uint8, 5))
     check("com.microsoft.QEmbedLayerNormalization", *operands, outputs=2)
 
 
 @pytest.mark.parametrize("shape", [(2,), (2, 12)])
 def test_lstm(shape):
     matrices, scale = [codes(np.int8, 2, n, 12) for n in (4, 3)], scales(*shape, size=0.004)
-    real = [Weight(m.transpose(0, 2, 1) * scale.reshape(2, -1, 1)) for m in matrices]
+    real = [fixed(m.transpose(0, 2, 1) * scale.reshape(2, -1, 1)) for m in matrices]
     settings = {"direction": "bidirectional", "hidden_size": 3, "outputs": 3}
-    expected = reference(*build("LSTM", floats(5, 2, 4), *real, floats(2, 24), **settings))
-    parameters = [Weight(scale), Weight(np.zeros(shape, np.int8))] * 2
-    operands = floats(5, 2, 4), *map(Weight, matrices), floats(2, 24), *[None] * 4, *parameters
+    expected = reference(*node_model("LSTM", [floats(5, 2, 4), *real, floats(2, 24)], **settings))
+    parameters = [fixed(scale), fixed(np.zeros(shape, np.int8))] * 2
+    operands = floats(5, 2, 4), *map(fixed, matrices), floats(2, 24), *[None] * 4, *parameters
     check("com.microsoft.DynamicQuantizeLSTM", *operands, expected=expected, **settings)
 
 
@@ -214,6 +227,6 @@ def test_lstm(shape):
 def test_gguf_formats(name):
     count, length, _ = GGUF_FORMATS[name]
     settings = {"format": f"gguf:{name}", "shape": [16, 4 * count], "opset": 29}
-    model, feed = build("DequantizePacked", codes(np.uint8, 64 * length), **settings)
+    model, feed = node_model("DequantizePacked", [codes(np.uint8, 64 * length)], **settings)
     [expected] = ReferenceEvaluator(model).run(None, feed)
     np.testing.assert_allclose(engine(model)(feed)[0], expected, rtol=1e-6)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from one_node import build, engine, run
+from single_node import engine, node_model, run
 from support import floats, parse
 
 COUNT = 40_000
@@ -45,7 +45,7 @@ def test_dropout_in_training():
 
 
 def test_draws_are_fresh_on_each_call():
-    draw = engine(build("RandomUniform", shape=[8])[0])
+    draw = engine(node_model("RandomUniform", [], shape=[8])[0])
     assert not np.array_equal(draw({}), draw({}))
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from onnxc import InputError
 
-from one_node import Weight, check, codes, ints, run
+from single_node import check, codes, fixed, ints, run
 from support import floats
 
 
@@ -25,7 +25,7 @@ def test_top_k_keeps_the_order_of_ties(largest, k, dtype):
 def test_top_k_over_a_whole_range(dtype):
     x = np.append(codes(dtype, 30), ints(np.iinfo(dtype).min, np.iinfo(dtype).max, dtype=dtype))
     order = np.argsort(~x, kind="stable")
-    check("TopK", x, Weight(ints(32)), outputs=2, expected=[x[order], order])
+    check("TopK", x, fixed(ints(32)), outputs=2, expected=[x[order], order])
 
 
 def test_top_k_ranks_nan_highest():

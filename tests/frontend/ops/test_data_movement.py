@@ -4,13 +4,13 @@ import pytest
 from onnxc import InputError, ModelError
 from onnxc.frontend.importer import import_model
 
-from one_node import Weight, check, check_model, ints, run
+from single_node import check, check_model, fixed, ints, run
 from support import floats, parse
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
 @pytest.mark.parametrize("pads", [(1, 2, 0, 3), (-1, 2, 2, -1), (0, -2, -1, 0)])
-@pytest.mark.parametrize("kind", [Weight, np.asarray])
+@pytest.mark.parametrize("kind", [fixed, np.asarray])
 def test_pad(mode, pads, kind):
     check("Pad", floats(5, 6), kind(ints(*pads)), np.float32(7), mode=mode)
 
@@ -23,7 +23,7 @@ def test_padding_wider_than_the_data(mode):
 
 def test_pad_forms():
     check("Pad", floats(2, 3), pads=[0, 1, 2, 1], value=1.5, opset=7)
-    check("Pad", floats(2, 3, 4), ints(1, 2, 3, 0), None, Weight(ints(-1, 0)))
+    check("Pad", floats(2, 3, 4), ints(1, 2, 3, 0), None, fixed(ints(-1, 0)))
     check("Pad", floats(0, 3), ints(1, 0, 1, 0))
     check("CenterCropPad", floats(7, 4, 2), ints(9, 2), axes=[-2, 0])
 
@@ -31,7 +31,7 @@ def test_pad_forms():
 def test_tile():
     check("Tile", floats(2, 3), ints(3, 2))
     check("Tile", floats(2, 3), ints(0, 2))
-    check("Tile", floats(0, 1), Weight(ints(2, 4)))
+    check("Tile", floats(0, 1), fixed(ints(2, 4)))
 
 
 @pytest.mark.parametrize("upper", [0, 1])
@@ -57,8 +57,8 @@ def test_generated_tensors():
 def test_gathers():
     check("GatherElements", floats(3, 4), ints([-1, 0, 2, 2, 1], [3, 3, 0, -4, 1]), axis=1)
     check("GatherElements", floats(3, 4), np.zeros((0, 4), np.int32))
-    check("GatherND", floats(2, 3, 4), Weight(ints([[-1], [0]], [[2], [1]])), batch_dims=1)
-    check("GatherND", floats(2, 3, 4), Weight(ints([1, -2], [0, 0])), opset=11)
+    check("GatherND", floats(2, 3, 4), fixed(ints([[-1], [0]], [[2], [1]])), batch_dims=1)
+    check("GatherND", floats(2, 3, 4), fixed(ints([1, -2], [0, 0])), opset=11)
     check("Compress", floats(3, 4), np.array([False, True]), axis=-1)
     check("Compress", floats(3, 4), np.zeros(5, bool))
     check("ReverseSequence", floats(3, 4, 2), ints(0, 4, 2), batch_axis=0, time_axis=1)
@@ -108,7 +108,7 @@ def test_operands_that_would_leave_a_buffer(op, operands):
 
 def test_nothing_to_repeat_into_padding():
     with pytest.raises(ModelError, match="no elements to pad with"):
-        run("Pad", floats(0), Weight(ints(1, 1)), mode="edge")
+        run("Pad", floats(0), fixed(ints(1, 1)), mode="edge")
 
 
 def test_reshape_to_a_size_that_was_broadcast():
