@@ -8,15 +8,14 @@ from onnxc.errors import UnsupportedError
 from onnxc.frontend.ops.ml_scores import ML
 from onnxc.frontend.ops.padding import padded
 from onnxc.frontend.ops.slicing import concat
-from onnxc.frontend.ops.sorting import order_key
+from onnxc.frontend.ops.sorting import translated
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
-from onnxc.ir.arithmetic import is_nan, smaller, sqrt, where
+from onnxc.ir.arithmetic import is_nan, sqrt, where
 from onnxc.ir.builder import current
-from onnxc.ir.dims import Shape, Size
 from onnxc.ir.dtypes import FLOAT32, INT64, Array, is_float
-from onnxc.ir.expr import Expr, const, lookup, scalar
-from onnxc.ir.tensor import Tensor, constant, elementwise, tabulate
+from onnxc.ir.expr import const, lookup
+from onnxc.ir.tensor import Tensor, constant, tabulate
 
 
 @operator("Scaler", domain=ML)
@@ -114,26 +113,9 @@ def label_encoder(
     default_int64: int,
     default_tensor: Array | None,
 ) -> Tensor:
-    """A binary search. A NaN key matches any NaN, and the last of equal keys counts."""
     keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
     if len(keys) != len(values) or keys.dtype != x.dtype:
         raise ValueError("the keys must have the input's type, and a value each")
     default = default_float if is_float(values.dtype) else default_int64
     fallback = const(default if default_tensor is None else default_tensor.flat[0], values.dtype)
-    if not len(keys):
-        return elementwise(lambda _: fallback, x)
-    codes = elementwise(order_key, constant(keys)).array()
-    order = np.argsort(codes, kind="stable")
-    table, results = constant(codes[order]), constant(values[order])
-
-    def slot(position: Expr) -> Size:
-        return lookup(position, len(keys))
-
-    def element(i: Shape) -> Expr:
-        wanted, position = order_key(x[i]), scalar(0)
-        for bit in reversed(range((len(keys) - 1).bit_length())):
-            probe = smaller(position + (1 << bit), len(keys) - 1)
-            position = where(table[slot(probe)] <= wanted, probe, position)
-        return where(table[slot(position)].equals(wanted), results[slot(position)], fallback)
-
-    return tabulate(x.shape, element)
+    return translated(x, keys, values, fallback)

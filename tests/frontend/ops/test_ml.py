@@ -206,3 +206,20 @@ def test_label_encoder():
     check(ML + "LabelEncoder", np.arange(-2, 52), keys_int64s=keys, values_floats=numbers(37))
     settings = {"keys_floats": [np.nan, 2.0, -1.0], "values_int64s": [1, 2, 3], "default_int64": 9}
     check(ML + "LabelEncoder", samples(), ml_opset=4, **settings)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+@pytest.mark.parametrize("shape", [(60,), (3, 40), (2, 1)])
+def test_tf_idf(mode, shape):
+    check(
+        "TfIdfVectorizer",
+        np.random.default_rng(0).choice([5, -7, 9, 0], shape),
+        mode=mode,
+        min_gram_length=1,
+        max_gram_length=3,
+        max_skip_count=2,
+        pool_int64s=[9, -7, 5, 9, 9, 5, -7, -7, 5, 9, -7, 5, 9, 9],
+        ngram_counts=[0, 2, 8],
+        ngram_indexes=[3, 0, 1, 2, 6, 5, 4],
+        weights=numbers(7),
+    )
