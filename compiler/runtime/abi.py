@@ -1,0 +1,49 @@
+"""The contract between an artifact's code and whatever calls it. It may grow, but never change.
+
+    i32 onnxc_run(Call *call, byte *weights, Tensor *inputs, Tensor *outputs)
+
+The code reads each input's data and shape. It fills in each output's shape, and leaves output n
+in slot n. It returns 0, a `Status`, or the number of one of the artifact's failures, from 1.
+"""
+
+import ctypes
+from enum import IntEnum
+
+ENTRY = "onnxc_run"
+SERVICES_VERSION = 1
+MOST_THREADS = 256
+
+
+class Status(IntEnum):
+    OUT_OF_MEMORY = -1
+    STOPPED = -2  # by a service, which knows why
+    WRONG_SHAPE = -3
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_void_p))
+
+
+class Call(ctypes.Structure):
+    """Every service takes the call as its first argument. An optional one may be null."""
+
+    _fields_ = (
+        ("version", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        # The numbers for the {0} and {1} in a failure's message.
+        ("details", ctypes.c_int64 * 2),
+        # Belongs to the services.
+        ("state", ctypes.c_void_p),
+        # byte *(slot, bytes, kept): a slot's memory, aligned to 64, with its first bytes kept.
+        ("reserve", ctypes.c_void_p),
+        # i32 (kernel, arguments, tasks): calls i32 kernel(arguments, first, last, worker).
+        ("parallel_for", ctypes.c_void_p),
+        # i32 (): whether to stop. Optional; asked in each iteration of a loop.
+        ("cancelled", ctypes.c_void_p),
+        # i32 (step, arguments): whether to stop. Optional; called after each kernel.
+        ("observe", ctypes.c_void_p),
+        # i32 (step, Tensor *inputs, Tensor *outputs): whether to stop. Runs a host step.
+        ("host_step", ctypes.c_void_p),
+        # The table of an accelerator's services. Optional.
+        ("device", ctypes.c_void_p),
+    )

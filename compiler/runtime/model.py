@@ -1,0 +1,148 @@
+"""A compiled model, ready to call."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxc.errors import ArtifactError, InputError, TargetError
+from onnxc.runtime import abi, native, system
+from onnxc.runtime.artifact import Artifact, parse_artifact, read_artifact
+from onnxc.runtime.tensors import TensorInfo, converted
+from onnxc.runtime.workspace import Workspace
+
+
+class Model:
+    """Made by `onnxc.compile` and `onnxc.load`. Any number of threads may call it at once."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self._artifact = artifact
+        self._requested_threads, self._threads = threads, thread_count(threads)
+        self._names = [x.name for x in artifact.inputs]
+        self._positions = {x.name: position for position, x in enumerate(artifact.outputs)}
+        self._idle: list[Workspace] = []
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The inputs that a call must give. Those with a stored default are left out."""
+        return [x for x in self._artifact.inputs if x.name not in self._artifact.defaults]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._artifact.outputs)
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """Return the only output, or a tuple of them."""
+        if named or len(arrays) != len(self._names):
+            outputs = self._invoke(self._ordered(self._feed(arrays, named)))
+        else:
+            outputs = self._invoke(arrays)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Return the named outputs, or all of them, as ONNX Runtime does."""
+        try:
+            arrays = [input_feed[name] for name in self._names]
+            is_exact = len(arrays) == len(input_feed)
+        except (LookupError, TypeError):
+            is_exact = False
+        outputs = self._invoke(arrays if is_exact else self._ordered(input_feed))
+        if not output_names:
+            return outputs
+        return [outputs[self._position(name)] for name in output_names]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._artifact.save(path)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{x.name!r}: {x}" for x in side) for side in (self.inputs, self.outputs)
+        )
+        return f"<onnxc.Model ({inputs}) -> ({outputs}) for {self._artifact.arch}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (b"".join(self._artifact.chunks()), self._requested_threads)
+
+    def _position(self, name: str) -> int:
+        if name not in self._positions:
+            raise InputError(f"there is no output {name!r}: the outputs are {[*self._positions]}")
+        return self._positions[name]
+
+    def _feed(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        names = [x.name for x in self.inputs]
+        if len(arrays) > len(names):
+            raise InputError(f"expected the {len(names)} inputs {names}, got {len(arrays)}")
+        feed = dict(zip(names, arrays))
+        if repeated := feed.keys() & named.keys():
+            raise InputError(f"input {repeated.pop()!r} is given both by position and by name")
+        return {**feed, **named}
+
+    def _ordered(self, feed: Mapping[str, Any]) -> list[Any]:
+        if not isinstance(feed, Mapping):
+            raise InputError(f"expected a dictionary of inputs, got a {type(feed).__name__}")
+        for name in feed:
+            if name not in self._names:
+                expected = [x.name for x in self.inputs]
+                raise InputError(f"there is no input {name!r}: the inputs are {expected}")
+        for x in self.inputs:
+            if x.name not in feed:
+                raise InputError(f"input {x.name!r} is missing: expected {x}")
+        artifact = self._artifact
+        return [feed[x.name] if x.name in feed else artifact.default(x) for x in artifact.inputs]
+
+    def _invoke(self, arrays: Sequence[Any]) -> list[Any]:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._workspace()
+        result = workspace.invoke(*arrays)
+        if type(result) is not list:
+            result = self._recover(workspace, result, arrays)
+        self._idle.append(workspace)
+        return result
+
+    def _workspace(self) -> Workspace:
+        return Workspace(self._artifact, self._library, self._threads)
+
+    def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
+        """Convert the inputs and try again, or raise what a status stands for."""
+        if status == abi.Status.WRONG_SHAPE:
+            status = workspace.invoke(*map(converted, arrays, self._artifact.inputs))
+            if isinstance(status, list):
+                return status
+        if status == abi.Status.OUT_OF_MEMORY:
+            raise MemoryError("there is not enough memory to run the model on these inputs")
+        raise InputError(self._artifact.failures[status - 1].format(*workspace.call.details))
+
+    @cached_property
+    def _library(self) -> native.Library:
+        if obstacle := self._artifact.obstacle():
+            raise TargetError(f"the model {obstacle}")
+        try:
+            return native.Library(self._artifact.objects, [abi.ENTRY])
+        except RuntimeError as error:
+            raise ArtifactError(f"the model's code cannot be linked: {error}") from error
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open a saved model. Its weights are mapped, and read as they are needed."""
+    artifact = read_artifact(path)
+    if obstacle := artifact.obstacle():
+        raise ArtifactError(f"{os.fspath(path)!r} {obstacle}: compile it again with another arch")
+    return Model(artifact, threads)
+
+
+def thread_count(threads: int | None) -> int:
+    """None and 0 mean one thread for each core."""
+    if threads is not None and not (hasattr(threads, "__index__") and threads >= 0):
+        raise InputError(f"threads must be a positive integer or None, got {threads!r}")
+    return min(operator.index(threads or system.default_threads()), abi.MOST_THREADS)
+
+
+def _unpickled(contents: bytes, threads: int | None) -> Model:
+    pages = system.zeroed_pages(len(contents))
+    pages[:] = np.frombuffer(contents, np.uint8)
+    return Model(parse_artifact(pages, "the pickled model"), threads)

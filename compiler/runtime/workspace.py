@@ -1,0 +1,83 @@
+"""What one running call needs for itself. A model keeps one for each call that ran at once."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import addressof, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+from onnxc.runtime import abi, native
+from onnxc.runtime.artifact import Artifact
+
+_SLOT_WORDS = 4
+_METH_FASTCALL = 0x80
+
+
+class _Port(ctypes.Structure):
+    _fields_ = (("dtype", ctypes.py_object), ("rank", c_int64))
+
+
+class _Binding(ctypes.Structure):
+    """The first argument of `onnxc_invoke`, in `python.ll`."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("call", "entry", "weights")),
+        *((name, c_int64) for name in ("input_count", "output_count")),
+        *((name, c_void_p) for name in ("ports", "tensors", "slots")),
+        *((name, c_int64) for name in ("slot_count", "header_size")),
+        ("private", c_int64 * 3),
+    )
+
+
+class _Method(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@cache
+def _invoke_method() -> _Method:
+    return _Method(b"invoke", native.service("invoke"), _METH_FASTCALL, None)
+
+
+class Workspace:
+    """`invoke(*inputs)` returns the list of outputs, or else a status."""
+
+    def __init__(self, artifact: Artifact, library: native.Library, threads: int) -> None:
+        tensors = (*artifact.inputs, *artifact.outputs)
+        self._ports = (_Port * len(tensors))(*((x.dtype, len(x.shape)) for x in tensors))
+        self._shapes = [(c_int64 * len(x.shape))() for x in tensors]
+        self._tensors = (abi.Tensor * len(tensors))(*((0, addressof(s)) for s in self._shapes))
+        words = ctypes.sizeof(_Binding) // 8 + _SLOT_WORDS * artifact.slots
+        self._memory = (c_int64 * words)()
+        slots = addressof(self._memory) + ctypes.sizeof(_Binding)
+        services = {name: native.service(name) for name in ("reserve", "parallel_for", "cancelled")}
+        self.call = abi.Call(abi.SERVICES_VERSION, threads, state=slots, **services)
+        _Binding.from_buffer(self._memory).__init__(  # type: ignore[misc]
+            addressof(self.call),
+            library[abi.ENTRY],
+            artifact.weights.ctypes.data,
+            len(artifact.inputs),
+            len(artifact.outputs),
+            addressof(self._ports),
+            addressof(self._tensors),
+            slots,
+            artifact.slots,
+            object.__basicsize__,
+        )
+        trim = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(native.service("trim"))
+        self._trim = lambda: trim(slots, artifact.slots)
+        self._keeps = artifact, library, _invoke_method()
+        new_function = native.python_function(
+            "PyCFunction_NewEx", ctypes.py_object, c_void_p, ctypes.py_object, c_void_p
+        )
+        self.invoke: Callable[..., Any] = new_function(
+            addressof(_invoke_method()), addressof(self._memory), None
+        )
+
+    def __del__(self) -> None:
+        self._trim()
+        self._trim()  # nothing was asked for since the first, so this frees every slot
