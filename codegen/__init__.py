@@ -1,0 +1,1 @@
+"""What targets share: loop nests, their Python source, the host program and the cache."""

@@ -1,0 +1,1 @@
+"""The machines that onnxc compiles for."""

@@ -1,0 +1,104 @@
+"""Loop nests: what a primitive computes, with its epilogue, over flat buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from onnxc.ir import dims
+from onnxc.ir.dims import Index, Shape, Size
+from onnxc.ir.expr import Expr, Rewriter, binding, load
+from onnxc.ir.graph import Node
+from onnxc.ir.indexing import Flattener, Loops, loop_variables, own_offset, reshaped
+from onnxc.ir.patterns import members
+from onnxc.ir.polynomial import Atom
+from onnxc.ir.primitives import Contract, Map, Reduce, Scan, accumulator
+from onnxc.ir.values import Value
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Value
+    offset: Size
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Nest:
+    """At each point of `axes`, accumulate over `steps` if there is a `fold`, and then store.
+
+    The stores read the results as accumulators. In a `running` nest they follow every step.
+    """
+
+    axes: tuple[Index, ...]
+    stores: tuple[Store, ...]
+    steps: tuple[Index, ...] = ()
+    fold: Reduce | Contract | None = None
+    running: bool = False
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return self.fold.exprs() if self.fold else ()
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return tuple(store.value for store in self.stores)
+
+    @property
+    def reduction(self) -> Reduce | None:
+        return self.fold.as_reduce() if isinstance(self.fold, Contract) else self.fold
+
+    def rewritten(self, rewrite: Rewriter) -> Nest:
+        stores = (
+            Store(s.buffer, dims.recombined(rewrite.size(s.offset)), rewrite(s.value))
+            for s in self.stores
+        )
+        return replace(self, stores=tuple(stores), fold=self.fold and self.fold.with_exprs(rewrite))
+
+    def fixing(self, values: Mapping[Atom, Size]) -> Nest:
+        """Return the nest without some of its axes, which take the given values."""
+        axes = tuple(axis for axis in self.axes if axis not in values)
+        return replace(self.rewritten(Rewriter(values)), axes=axes)
+
+    def simplified(self, may_split: Callable[[Index], bool] = lambda _: True) -> Nest:
+        """Split loops to avoid divisions, and merge those that walk memory as one."""
+        offsets = tuple(store.offset for store in self.stores)
+        loops = Loops((self.axes, self.steps), (*self.terms, *self.values), offsets)
+        loops = loops.split(may_split).merged()
+        exprs: Iterator[Expr] = iter(loops.exprs)
+        fold = self.fold and self.fold.with_exprs(lambda _: next(exprs))
+        stores = map(Store, (store.buffer for store in self.stores), loops.offsets, exprs)
+        return Nest(loops.groups[0], tuple(stores), loops.groups[1], fold, self.running)
+
+
+def extent_of(loops: tuple[Index, ...]) -> Size:
+    return dims.product(loop.extent for loop in loops)
+
+
+def nest_of(node: Node, flatten: Flattener) -> Nest:
+    """Return the nest of a map, reduction, contraction or scan, or of an epilogue kernel."""
+    head, *epilogue = members(node)
+    op, shape = head.op, head.outputs[0].shape
+    at = dims.indices(shape)
+    results = {v: accumulator(number, v.dtype) for number, v in enumerate(head.outputs)}
+    if isinstance(op, Map):
+        results[head.output] = op.body
+
+    def on_load(source: Value, indices: Shape) -> Expr:
+        return results[source] if source in results else load(source, indices)
+
+    for member in epilogue:
+        assert isinstance(member.op, Map)
+        own = member.output.shape
+        here = binding(dims.indices(own), reshaped(at, shape, own))
+        results[member.output] = Rewriter(here, on_load)(member.op.body)
+    stores = (Store(flatten.twin(v), own_offset(shape), flatten(results[v])) for v in node.outputs)
+    nest = Nest(tuple(loop_variables(at)), tuple(stores))
+    if isinstance(op, Scan):
+        steps = tuple(loop_variables([at[op.axis]]))
+        fold = Reduce((), (flatten(op.term),), (op.identity,), (op.combine,))
+        return Nest(tuple(a for a in nest.axes if a not in steps), nest.stores, steps, fold, True)
+    if isinstance(op, Reduce | Contract):
+        steps = tuple(loop_variables(dims.indices(op.extents, "k")))
+        return replace(nest, steps=steps, fold=op.with_exprs(flatten))
+    return nest

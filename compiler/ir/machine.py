@@ -1,0 +1,37 @@
+"""What passes and schedules know about a target."""
+
+from dataclasses import dataclass
+
+from onnxc.ir.dims import Size
+from onnxc.ir.dtypes import DType
+
+TALLEST_TILE = 8  # each row of a tile keeps a pointer in a general register
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`cache_bytes` is what one core can count on. `has_masks` means that masking is free."""
+
+    vector_bytes: int
+    registers: int
+    has_masks: bool
+    cache_bytes: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def panel_width(self, columns: Size, dtype: DType) -> int:
+        """Return how many columns of a product one register tile holds."""
+        lanes, widest = self.lanes(dtype), self.registers // 8
+        if not isinstance(columns, int):
+            return widest * lanes
+        vectors = max(-(-columns // lanes), 1)
+        if vectors <= widest:
+            return vectors * lanes
+        # A last panel of one vector would spend more time on loads than on arithmetic.
+        return (widest - 1 if vectors % widest == 1 and widest > 2 else widest) * lanes
+
+    def tile_height(self, width: int, dtype: DType) -> int:
+        """Return how many rows fit, beside one row of the panel and one broadcast."""
+        vectors = width // self.lanes(dtype)
+        return min((self.registers - 1 - vectors) // vectors, TALLEST_TILE)

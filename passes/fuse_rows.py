@@ -1,0 +1,77 @@
+from collections.abc import Sequence
+
+from onnxc.ir import dims
+from onnxc.ir.dims import Size, typical
+from onnxc.ir.graph import Graph, Node
+from onnxc.ir.indexing import ravel
+from onnxc.ir.machine import Machine
+from onnxc.ir.patterns import loads_of, members, row_axes
+from onnxc.ir.primitives import Fused, Map, Reduce
+from onnxc.passes.grouping import Group, Grouping
+
+_MOST_PRIMITIVES = 16
+
+
+def fuse_rows(graph: Graph, machine: Machine) -> Graph:
+    """Run reductions and maps over the same rows as one kernel, a row at a time."""
+    grouping = Grouping(graph)
+    longest = machine.cache_bytes // 64  # elements, so that a few rows stay in the cache
+    for node in graph:
+        joined: list[Group] = []
+        for group in grouping.feeding(node) if _is_rowwise(node) else ():
+            if not _is_rowwise(group.nodes[0]):
+                continue
+            nodes = [*(member for other in (*joined, group) for member in other.nodes), node]
+            if not group.is_open:
+                grouping.refuse(group, node, "another node needs the result first")
+            elif sum(len(members(member)) for member in nodes) > _MOST_PRIMITIVES:
+                grouping.refuse(group, node, "the kernel would be too large")
+            elif _common_rows(nodes, longest) is None:
+                grouping.refuse(group, node, "they have no rows in common that fit the cache")
+            else:
+                joined.append(group)
+        grouping.add(node, joined)
+
+    def make(group: Group, body: Graph) -> Fused | None:
+        reduces = any(isinstance(member.op, Reduce) for member in body.walk())
+        rows = _common_rows(group.nodes, longest) if reduces else None
+        return None if rows is None else Fused("rows", body, rows)
+
+    return grouping.fused(make)
+
+
+def _is_rowwise(node: Node) -> bool:
+    return all(isinstance(member.op, Map | Reduce) for member in members(node))
+
+
+def _common_rows(nodes: Sequence[Node], longest: int) -> Size | None:
+    """Return the most rows that the nodes can be cut into, if that leaves vectors in a row."""
+    primitives = [member for node in nodes for member in members(node)]
+    shape = primitives[-1].outputs[0].shape
+    for count in reversed(range(len(shape) + 1)):
+        rows = dims.product(shape[:count])
+        if rows != 0 and _are_independent(primitives, rows):
+            sizes = (
+                dims.product([*own[row_axes(own, rows) :], *member.op.sizes()])
+                for member in primitives
+                for own in [member.outputs[0].shape]
+            )
+            if (size := max(map(typical, sizes))) > 1:
+                return rows if size <= longest else None
+    return None
+
+
+def _are_independent(primitives: Sequence[Node], rows: Size) -> bool:
+    made = {value for node in primitives for value in node.outputs}
+    if any(row_axes(value.shape, rows) is None for value in made):
+        return False
+    for node in primitives:
+        shape = node.outputs[0].shape
+        own = row_axes(shape, rows)
+        row = ravel(dims.indices(shape)[:own], shape[:own])
+        for access in loads_of(node):
+            if access.source in made:
+                count = row_axes(access.source.shape, rows)
+                if ravel(access.indices[:count], access.source.shape[:count]) != row:
+                    return False
+    return True

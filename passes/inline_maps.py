@@ -1,0 +1,109 @@
+from collections.abc import Mapping
+
+from onnxc.ir import dims
+from onnxc.ir.dims import Shape
+from onnxc.ir.expr import Apply, Expr, Load, Rewriter, binding, load, lookups_in, subexpressions
+from onnxc.ir.graph import Graph, Node, Refusal, merged_origins
+from onnxc.ir.machine import Machine
+from onnxc.ir.patterns import as_padded_load, is_weight, loads_of
+from onnxc.ir.primitives import Contract, Map
+from onnxc.ir.values import Value
+
+# Compile time, and Python's stack, grow with an expression.
+_LARGEST_EXPRESSION = 160
+_LARGEST_FREE_EXPRESSION = 40
+_MOST_INDEX_ATOMS = 32
+_CALLER = -1  # the position of whoever reads the graph's outputs
+
+
+def inline_maps(graph: Graph, machine: Machine) -> Graph:
+    """Compute a map where it is read, if it is nearly free or is read only once."""
+    return _inline_single_uses(_inline_free(graph))
+
+
+def inlined(node: Node, maps: Mapping[Value, Node]) -> Node:
+    """Return the node with the bodies of some maps in place of its loads from them."""
+
+    def on_load(source: Value, indices: Shape) -> Expr:
+        if source not in maps:
+            return load(source, indices)
+        [body] = maps[source].op.exprs()
+        return Rewriter(binding(dims.indices(source.shape), indices))(body)
+
+    used = [maps[access.source] for access in loads_of(node) if access.source in maps]
+    if not used:
+        return node
+    op = node.op.with_exprs(Rewriter(on_load=on_load))
+    return Node(op, node.outputs, merged_origins([*used, node]))
+
+
+def _inline_free(graph: Graph) -> Graph:
+    free: dict[Value, Node] = {}
+
+    def rewrite(node: Node) -> list[Node]:
+        candidate = inlined(node, free)
+        if candidate is not node and _size(candidate) <= max(_LARGEST_EXPRESSION, 2 * _size(node)):
+            node = candidate
+        if isinstance(node.op, Map) and _is_free(node.op.body):
+            free[node.output] = node
+        return [node]
+
+    return graph.rewritten(rewrite).pruned()
+
+
+def _is_free(body: Expr) -> bool:
+    """Moving and widening data is free. So is unpacking a weight, which saves reading memory."""
+    parts = subexpressions(body)
+    sizes = [size for part in parts for size in part.sizes]
+    if len(list(dims.nested_atoms(*sizes))) > _MOST_INDEX_ATOMS:
+        return False
+    if is_weight(body):
+        return len(parts) <= _LARGEST_FREE_EXPRESSION
+    if not body.loads:
+        return len(parts) <= 4
+    if isinstance(body, Apply) and body.op == "cast":
+        [operand] = body.operands
+        body = operand if operand.dtype.itemsize <= body.dtype.itemsize else body
+    return isinstance(body, Load) and not lookups_in(*body.indices)
+
+
+def _size(node: Node) -> int:
+    return len(subexpressions(*node.op.exprs()))
+
+
+def _inline_single_uses(graph: Graph) -> Graph:
+    """Consumers come first, so that a map whose readers have merged has only one left."""
+    nodes = dict(enumerate(graph))
+    readers: dict[Value, set[int]] = {value: {_CALLER} for value in graph.outputs}
+    refusals = list(graph.refusals)
+    for position in reversed(range(len(graph.nodes))):
+        node, home = nodes[position], position
+        found = readers.get(node.output, set()) if isinstance(node.op, Map) else set()
+        if len(found) == 1 and found != {_CALLER}:
+            [reader] = found
+            merged = inlined(nodes[reader], {node.output: node})
+            if reason := _obstacle(node, nodes[reader], merged):
+                refusals.append(Refusal(node.origins, nodes[reader].origins, reason))
+            else:
+                nodes[reader], home = merged, reader
+                del nodes[position]
+        for value in node.inputs:
+            readers.setdefault(value, set()).add(home)
+    return graph.with_nodes(nodes.values(), refusals=tuple(refusals)).pruned()
+
+
+def _obstacle(producer: Node, reader: Node, merged: Node) -> str | None:
+    value = producer.output
+    if value in merged.inputs:
+        return "the consumer needs the whole tensor in memory"
+    if isinstance(reader.op, Contract):
+        changed = (new for new, old in zip(merged.op.exprs(), reader.op.exprs()) if new is not old)
+        if all(map(as_padded_load, changed)):
+            return None
+        return "a contraction reads each element many times"
+    points = dims.product([*reader.outputs[0].shape, *reader.op.sizes()])
+    if len(loads_of(reader, value)) > 1 or dims.typical(points) > dims.typical(value.size):
+        return "the consumer would compute each element more than once"
+    if _size(merged) > _LARGEST_EXPRESSION:
+        return "the expression would be too large"
+    return None

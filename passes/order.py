@@ -1,0 +1,82 @@
+"""The passes, in the order that they run."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+from onnxc.errors import InputError
+from onnxc.ir.graph import Graph, Node
+from onnxc.ir.machine import Machine
+from onnxc.ir.primitives import If, Loop
+from onnxc.passes.choose_layouts import choose_layouts
+from onnxc.passes.fold_constants import fold_constants
+from onnxc.passes.fuse_epilogues import fuse_epilogues
+from onnxc.passes.fuse_rows import fuse_rows
+from onnxc.passes.inline_maps import inline_maps
+from onnxc.passes.lower import lower
+from onnxc.passes.pack_weights import pack_weights
+from onnxc.passes.plan_memory import plan_memory
+from onnxc.passes.simplify import simplify
+
+HIGHEST_LEVEL = 3
+RETIRED: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Pass:
+    """It runs from `level` up. One of level 0 is required, and the others only optimize."""
+
+    function: Callable[[Graph, Machine], Graph]
+    level: int
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", "-")
+
+    @property
+    def purpose(self) -> str:
+        return (self.function.__doc__ or "").partition("\n")[0]
+
+    def __call__(self, graph: Graph, machine: Machine) -> Graph:
+        """Apply the pass to the graph, and then to each branch and loop body."""
+
+        def nested(node: Node) -> Node:
+            if not isinstance(node.op, If | Loop):
+                return node
+            return replace(node, op=node.op.with_graphs(lambda body: self(body, machine)))
+
+        graph = self.function(graph, machine)
+        has_bodies = any(isinstance(node.op, If | Loop) for node in graph)
+        return graph.with_nodes(map(nested, graph)) if has_bodies else graph
+
+
+PASSES = (
+    Pass(fold_constants, 1),
+    Pass(simplify, 1),
+    Pass(lower, 0),
+    Pass(fold_constants, 1),
+    Pass(simplify, 1),
+    Pass(inline_maps, 2),
+    Pass(choose_layouts, 3),
+    Pass(pack_weights, 3),
+    Pass(fuse_epilogues, 2),
+    Pass(fuse_rows, 2),
+    Pass(plan_memory, 0),
+)
+
+
+def selected_passes(opt_level: int, disabled: Iterable[str]) -> list[Pass]:
+    if opt_level not in range(HIGHEST_LEVEL + 1):
+        raise InputError(f"opt_level must be from 0 to {HIGHEST_LEVEL}, got {opt_level!r}")
+    names = [disabled] if isinstance(disabled, str) else list(disabled)
+    optional = list(dict.fromkeys(entry.name for entry in PASSES if entry.level))
+    for name in names:
+        if name in RETIRED:
+            warnings.warn(f"the pass {name!r} no longer exists", stacklevel=4)
+        elif any(entry.name == name and not entry.level for entry in PASSES):
+            raise InputError(f"the pass {name!r} is required, so it cannot be turned off")
+        elif name not in optional:
+            choices = get_close_matches(str(name), optional) or optional
+            raise InputError(f"there is no pass {name!r}: did you mean {' or '.join(choices)}?")
+    return [entry for entry in PASSES if entry.level <= opt_level and entry.name not in names]

@@ -1,0 +1,197 @@
+"""The schedule of maps, reductions and scans: choose one loop to vectorize, and write the nest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from onnxc.codegen.expressions import Emitter, Lanes
+from onnxc.codegen.nests import Nest, extent_of
+from onnxc.codegen.source import Source
+from onnxc.ir import dims
+from onnxc.ir.dims import Index, Size, typical
+from onnxc.ir.dtypes import FLOAT32
+from onnxc.ir.expr import Apply, Expr, subexpressions
+from onnxc.ir.indexing import stride_along
+from onnxc.ir.machine import Machine
+from onnxc.ir.primitives import Reduce, accumulator, incoming
+from onnxc.ir.scalar_ops import TRANSCENDENTAL
+
+_TASK_ELEMENTS = 2048  # enough that finding a task's indices costs nothing
+
+Ranges = Mapping[Index, tuple[Size, Size]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`lanes` steps of the loop `along` run at once. `cycles` is a guess, for 64 points."""
+
+    along: Index | None
+    lanes: int
+    cycles: int
+
+
+def plan_nest(nest: Nest, machine: Machine) -> Plan:
+    candidates = (*nest.axes[::-1], *(() if nest.running else nest.steps[::-1]))
+    plans = [_plan(nest, along, machine) for along in (*candidates, None)]
+    return min(plans, key=lambda plan: plan.cycles)
+
+
+def _plan(nest: Nest, along: Index | None, machine: Machine) -> Plan:
+    native = machine.lanes(FLOAT32)
+    steps = 1 if nest.running else max(typical(extent_of(nest.steps)), 1)
+    inner = _offsets(nest.terms)
+    outer = [*_offsets(nest.values), *(store.offset for store in nest.stores)]
+    work = _operations(nest.terms), _operations(nest.values)
+    if along is None:
+        return Plan(None, 1, 64 * (work[0] + len(inner)) + 64 * (work[1] + len(outer)) // steps)
+
+    def cost(offset: Size) -> int:
+        stride = stride_along(offset, along)
+        return 3 * native if stride is None else 1 if typical(stride) in (0, 1) else native
+
+    extent = max(typical(along.extent), 1)
+    is_regular = all(cost(offset) == 1 for offset in (*inner, *outer))
+    # Several registers at once hide the latency of an accumulator, and share index arithmetic.
+    widest = native * (1 if not is_regular else 4 if nest.fold or sum(work) < 12 else 2)
+    lanes = _lane_count(along.extent, native, widest)
+    waste = -(-extent // native) * 64 / extent
+    cycles = (work[0] + sum(map(cost, inner))) * waste
+    if along in nest.steps:  # the lanes must be combined, and the rest is scalar
+        cycles += 64 * (work[1] + len(outer) + (8 if _simple_op(nest) else 4 * native)) / steps
+    else:
+        cycles += (work[1] + sum(map(cost, outer))) * waste / steps
+    return Plan(along, lanes, max(round(cycles), 1))
+
+
+def _lane_count(extent: Size, native: int, widest: int) -> int:
+    if isinstance(extent, int) and extent <= native:
+        return max(1 << (extent - 1).bit_length(), 2)
+    for lanes in range(widest, native, -native):
+        is_long = isinstance(extent, int) and extent > 8 * lanes
+        if lanes.bit_count() == 1 and (extent % lanes == 0 or is_long):
+            return lanes
+    return native
+
+
+def _offsets(exprs: Sequence[Expr]) -> list[Size]:
+    return [access.indices[0] for access in dict.fromkeys(a for e in exprs for a in e.loads)]
+
+
+def _operations(exprs: Sequence[Expr]) -> int:
+    ops = (expr.op for expr in subexpressions(*exprs) if isinstance(expr, Apply))
+    return sum(12 if op in TRANSCENDENTAL else 6 if op in ("div", "sqrt") else 1 for op in ops)
+
+
+def _simple_op(nest: Nest) -> str | None:
+    """Return the one operation that a reduction combines with, if it is that simple."""
+    assert nest.reduction
+    [combine, *others] = nest.reduction.combine
+    operands = accumulator(0, combine.dtype), incoming(0, combine.dtype)
+    is_simple = not others and isinstance(combine, Apply) and combine.operands == operands
+    return combine.op if is_simple and isinstance(combine, Apply) else None
+
+
+def cycles_of(nest: Nest, plan: Plan) -> Size:
+    return extent_of(nest.axes) * dims.maximum(extent_of(nest.steps), 1) * plan.cycles // 64
+
+
+def write_tasks(source: Source, nest: Nest, plan: Plan) -> Size:
+    """Write the nest with its outer loops as tasks, and return how many there are."""
+    axes = _innermost(nest.axes, plan.along)
+    if not axes:
+        write_nest(source, nest, plan)
+        return 1
+    cut, inner = len(axes) - 1, max(typical(extent_of(nest.steps)), 1)
+    while cut and inner * typical(axes[cut].extent) <= _TASK_ELEMENTS:
+        inner, cut = inner * max(typical(axes[cut].extent), 1), cut - 1
+    outer, blocked = axes[:cut], axes[cut]
+    length = dims.round_up(-(-_TASK_ELEMENTS // inner), plan.lanes if blocked is plan.along else 1)
+    if length == 1:
+        with source.tasks(*(axis.dim for axis in axes[: cut + 1])):
+            _write(source, nest, plan, axes[cut + 1 :], {})
+        return extent_of(axes[: cut + 1])
+    blocks = dims.ceil_div(blocked.extent, length)
+    block = dims.index("block", blocks)
+    with source.tasks(*(axis.dim for axis in outer), block):
+        span = block * length, dims.minimum(block * length + length, blocked.extent)
+        _write(source, nest, plan, axes[cut:], {blocked: span})
+    return extent_of(outer) * blocks
+
+
+def write_nest(source: Source, nest: Nest, plan: Plan) -> None:
+    _write(source, nest, plan, _innermost(nest.axes, plan.along), {})
+
+
+def _innermost(loops: tuple[Index, ...], along: Index | None) -> tuple[Index, ...]:
+    return tuple(sorted(loops, key=lambda loop: loop is along))
+
+
+@contextmanager
+def open_loops(
+    source: Source, loops: Sequence[Index], plan: Plan, ranges: Ranges, lanes: Lanes | None = None
+) -> Iterator[Lanes | None]:
+    with ExitStack() as stack:
+        stack.enter_context(source.scope())
+        for loop in loops:
+            start, stop = ranges.get(loop, (0, loop.extent))
+            if loop is not plan.along:
+                stack.enter_context(source.loop(loop.dim, *([] if start == 0 else [start]), stop))
+                continue
+            stack.enter_context(source.loop(loop.dim, start, stop, plan.lanes))
+            lanes = Lanes(loop, plan.lanes)
+            if loop.extent % plan.lanes != 0:
+                left = source.size(loop.extent - loop.dim)
+                mask = source.assign("live", f"first_lanes({left}, {plan.lanes})")
+                lanes = Lanes(loop, plan.lanes, mask)
+        yield lanes
+
+
+def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges: Ranges) -> None:
+    with open_loops(source, axes, plan, ranges) as lanes:
+        if reduction := nest.reduction:
+            _accumulate(source, nest, reduction, plan, lanes)
+        if not nest.running:
+            Emitter(source, lanes).store(nest.stores)
+
+
+def _accumulate(source: Source, nest: Nest, op: Reduce, plan: Plan, outer: Lanes | None) -> None:
+    is_split = plan.along in nest.steps  # each lane then has a part of the same total
+    totals = _start(source, op, plan.lanes, "part" if is_split else "total")
+    with open_loops(source, _innermost(nest.steps, plan.along), plan, {}, outer) as lanes:
+        terms = Emitter(source, lanes).values(op.terms)
+        _combine(source, op, totals, terms, lanes.mask if lanes and is_split else None)
+        if nest.running:
+            Emitter(source, lanes).store(nest.stores)
+    if is_split and (simple := _simple_op(nest)):
+        total = source.assign("total", f"fold_{simple}({totals[0]})")
+        source.remember(accumulator(0, op.terms[0].dtype), total)
+    elif is_split:
+        parts, totals = totals, _start(source, op, 1, "total")
+        with source.block(f"for part in range({plan.lanes})"):
+            _combine(source, op, totals, [f"pick({part}, part)" for part in parts], None)
+
+
+def _start(source: Source, op: Reduce, lanes: int, stem: str) -> list[str]:
+    totals = []
+    for number, text in enumerate(Emitter(source).values(op.identity)):
+        totals.append(source.assign(stem, f"spread({text}, {lanes})" if lanes > 1 else text))
+        source.remember(accumulator(number, op.identity[number].dtype), totals[-1])
+    return totals
+
+
+def _combine(
+    source: Source, op: Reduce, totals: list[str], terms: list[str], mask: str | None
+) -> None:
+    with source.scope():  # what is computed from the totals is stale once they change
+        for number, (term, text) in enumerate(zip(op.terms, terms)):
+            name = text if text.isidentifier() else source.assign("term", text)
+            source.remember(incoming(number, term.dtype), name)
+        updates = Emitter(source).values(op.combine)
+        if mask:
+            updates = [f"where({mask}, {new}, {old})" for new, old in zip(updates, totals)]
+        if len(totals) > 1:
+            updates = [source.assign("t", update) for update in updates]
+        for total, update in zip(totals, updates):
+            source.line(f"{total} = {update}")

@@ -1,0 +1,137 @@
+"""Vector loads and stores. A lane outside the mask touches no memory, and loads as zero."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from onnxc.targets.cpu.vectors import I1, I8, I32, I64, Vectors, mangled
+
+_ALIGNMENT = I32(1)
+
+
+class Access:
+    """The lanes of one access. `mask` is None when all of them exist."""
+
+    def __init__(self, vectors: Vectors, base: Any, mask: Any) -> None:
+        self._vectors, self._builder = vectors, vectors.builder
+        self._base, self._mask = base, mask
+        self._kind = vectors.of(base.type.pointee)
+
+    def load(self, offset: Any) -> Any:
+        start = self._vector_at(offset)
+
+        def masked() -> Any:
+            name, zero = f"llvm.masked.load.{mangled(self._kind)}.p0", self._kind(None)
+            return self._vectors.call(name, self._kind, start, _ALIGNMENT, self._mask, zero)
+
+        return self._by_mask(lambda: self._builder.load(start, align=1), masked, is_free=True)
+
+    def store(self, offset: Any, value: Any) -> None:
+        start = self._vector_at(offset)
+
+        def masked() -> None:
+            name = f"llvm.masked.store.{mangled(self._kind)}.p0"
+            self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._mask)
+
+        self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
+
+    def load_strided(self, offset: Any, stride: Any) -> Any:
+        """A broadcast that is decided at run time usually turns out to have a stride of 1."""
+        builder = self._builder
+        return self._either(
+            builder.icmp_signed("==", stride, I64(1)),
+            lambda: self.load(offset),
+            lambda: self._gather(*self._steps(offset, stride)),
+        )
+
+    def store_strided(self, offset: Any, stride: Any, value: Any) -> None:
+        self._scatter(*self._steps(offset, stride), value)
+
+    def load_indexed(self, offsets: Any) -> Any:
+        return self._gather(offsets, lambda n: self._builder.extract_element(offsets, I32(n)))
+
+    def store_indexed(self, offsets: Any, value: Any) -> None:
+        self._scatter(offsets, lambda n: self._builder.extract_element(offsets, I32(n)), value)
+
+    def addresses(self, offsets: Any) -> Any:
+        vectors, builder = self._vectors, self._builder
+        size = builder.ptrtoint(builder.gep(self._base.type(None), [I64(1)]), I64)
+        base = vectors.spread(builder.ptrtoint(self._base, I64))
+        return builder.add(base, builder.mul(offsets, vectors.spread(size)))
+
+    def _steps(self, offset: Any, stride: Any) -> tuple[Any, Callable[[int], Any]]:
+        vectors, builder = self._vectors, self._builder
+        distances = builder.mul(vectors.spread(stride), vectors.ramp(I64))
+        offsets = builder.add(vectors.spread(offset), distances)
+        return offsets, lambda lane: builder.add(offset, builder.mul(stride, I64(lane)))
+
+    def _gather(self, offsets: Any, offset_at: Callable[[int], Any]) -> Any:
+        """Separate loads beat the gather instruction on most CPUs, but cannot be masked."""
+        builder = self._builder
+
+        def separately() -> Any:
+            result = self._kind(None)
+            for lane in range(self._vectors.lanes):
+                element = builder.load(builder.gep(self._base, [offset_at(lane)]))
+                result = builder.insert_element(result, element, I32(lane))
+            return result
+
+        def masked() -> Any:
+            pointers, zero = self._pointers(offsets), self._kind(None)
+            name = f"llvm.masked.gather.{mangled(self._kind)}.{mangled(pointers.type)}"
+            return self._vectors.call(name, self._kind, pointers, _ALIGNMENT, self._mask, zero)
+
+        return self._by_mask(separately, masked, is_free=False)
+
+    def _scatter(self, offsets: Any, offset_at: Callable[[int], Any], value: Any) -> None:
+        builder = self._builder
+
+        def separately() -> None:
+            for lane in range(self._vectors.lanes):
+                element = builder.extract_element(value, I32(lane))
+                builder.store(element, builder.gep(self._base, [offset_at(lane)]))
+
+        def masked() -> None:
+            pointers = self._pointers(offsets)
+            name = f"llvm.masked.scatter.{mangled(self._kind)}.{mangled(pointers.type)}"
+            self._vectors.call(name, ir.VoidType(), value, pointers, _ALIGNMENT, self._mask)
+
+        self._by_mask(separately, masked, is_free=False)
+
+    def _pointers(self, offsets: Any) -> Any:
+        return self._builder.inttoptr(self.addresses(offsets), self._vectors.of(I8.as_pointer()))
+
+    def _vector_at(self, offset: Any) -> Any:
+        start = self._builder.gep(self._base, [offset])
+        return self._builder.bitcast(start, self._kind.as_pointer())
+
+    def _by_mask(self, whole: Callable[[], Any], masked: Callable[[], Any], is_free: bool) -> Any:
+        if self._mask is None:
+            return whole()
+        if is_free and self._vectors.arch.machine.has_masks:
+            return masked()
+        return self._either(self._vectors.all(self._mask), whole, masked)
+
+    def _either(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        builder, results = self._builder, []
+        with builder.if_else(condition, likely=True) as arms:
+            for arm, emit in zip(arms, (then, otherwise)):
+                with arm:
+                    results.append((emit(), builder.block))
+        if results[1][0] is None:
+            return None
+        result = builder.phi(self._kind)
+        for value, block in results:
+            result.add_incoming(value, block)
+        return result
+
+
+def first_lanes(vectors: Vectors, count: Any) -> Any:
+    """Return the mask of the first `count` lanes, which is at least 1."""
+    builder, lanes = vectors.builder, I64(vectors.lanes)
+    count = builder.select(builder.icmp_signed("<", count, lanes), count, lanes)
+    if vectors.arch.machine.has_masks:
+        bits = builder.lshr(I64(-1), builder.sub(I64(64), count))
+        return builder.bitcast(builder.trunc(bits, ir.IntType(vectors.lanes)), vectors.of(I1))
+    return builder.icmp_signed("<", vectors.ramp(I32), vectors.spread(builder.trunc(count, I32)))

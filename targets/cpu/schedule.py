@@ -1,0 +1,110 @@
+"""Write the kernel of a node."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnxc.codegen.expressions import Emitter
+from onnxc.codegen.kernel import Kernel
+from onnxc.codegen.nests import Nest, Store, nest_of
+from onnxc.codegen.source import Source
+from onnxc.ir import dims
+from onnxc.ir.dims import Shape, Size
+from onnxc.ir.expr import Apply, Const, Expr, Rewriter, binding, load, subexpressions
+from onnxc.ir.graph import Node
+from onnxc.ir.indexing import loop_variables, own_offset, ravel, stride_along, unravel
+from onnxc.ir.machine import Machine
+from onnxc.ir.patterns import members, row_axes
+from onnxc.ir.primitives import Fused, Scatter, accumulator, incoming
+from onnxc.ir.values import Value
+from onnxc.targets.cpu.loops import Plan, cycles_of, open_loops, plan_nest, write_nest, write_tasks
+from onnxc.targets.cpu.products import ProductWriter, as_product
+
+_OPS_IN_A_NAME = 4
+
+
+def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) -> Kernel:
+    source = Source(node.outputs, overwrites)
+    if isinstance(node.op, Scatter):
+        tasks, cycles = _scatter(source, node.op, node.output, machine)
+    elif isinstance(node.op, Fused) and node.op.kind == "rows":
+        tasks, cycles = _rows(source, node.op, machine)
+    else:
+        tasks, cycles = _nest(source, nest_of(node, source.flatten), machine)
+    return source.finish(_name(node), tasks, cycles)
+
+
+def _name(node: Node) -> str:
+    primitives = members(node)
+    kind = "rows" if getattr(node.op, "kind", "") == "rows" else type(primitives[0].op).__name__
+    exprs = subexpressions(*(expr for member in primitives for expr in member.op.exprs()))
+    ops = dict.fromkeys(e.op for e in exprs if isinstance(e, Apply) and e.loads and e.op != "guard")
+    return "_".join([kind.lower(), *list(ops)[:_OPS_IN_A_NAME]])
+
+
+def _nest(source: Source, nest: Nest, machine: Machine) -> tuple[Size, Size]:
+    if product := as_product(nest, machine):
+        writer = ProductWriter(source, product, machine)
+        return writer.write_tasks(), writer.cycles
+    nest = nest.simplified()
+    plan = plan_nest(nest, machine)
+    return write_tasks(source, nest, plan), cycles_of(nest, plan)
+
+
+def _rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
+    """A task takes one row through all the nodes. What only they read stays in scratch memory."""
+    row = dims.index("row", op.rows)
+    inner: dict[Value, Value] = {}
+    for value in op.body.producers:
+        if value not in op.body.outputs:
+            size = dims.product(value.shape[row_axes(value.shape, op.rows) :])
+            inner[source.flatten.twin(value)] = source.scratch("kept", value.dtype, size)
+
+    def relocated(buffer: Value, offset: Size) -> tuple[Value, Size]:
+        if buffer not in inner:
+            return buffer, offset
+        return inner[buffer], dims.recombined(offset - row * inner[buffer].size)
+
+    def on_load(buffer: Value, at: Shape) -> Expr:
+        buffer, offset = relocated(buffer, at[0])
+        return load(buffer, [offset])
+
+    cycles: Size = 0
+    with source.tasks(row):
+        for node in op.body:
+            shape = members(node)[0].outputs[0].shape
+            leading = shape[: row_axes(shape, op.rows)]
+            nest = nest_of(node, source.flatten)
+            nest = nest.fixing(binding(dims.indices(leading), unravel(row, leading)))
+            nest = nest.rewritten(Rewriter(on_load=on_load))
+            stores = (Store(*relocated(s.buffer, s.offset), s.value) for s in nest.stores)
+            nest = replace(nest, stores=tuple(stores)).simplified()
+            plan = plan_nest(nest, machine)
+            write_nest(source, nest, plan)
+            cycles += cycles_of(nest, plan) + 10
+    return op.rows, op.rows * cycles
+
+
+def _scatter(source: Source, op: Scatter, output: Value, machine: Machine) -> tuple[Size, Size]:
+    """The updates are ordered, so they are one task. Those to neighbours can go together."""
+    flatten, shape = source.flatten, output.shape
+    buffer = flatten.twin(output)
+    initial = Store(buffer, own_offset(shape), flatten(op.initial))
+    fill = Nest(tuple(loop_variables(dims.indices(shape))), (initial,)).simplified()
+    write_nest(source, fill, plan_nest(fill, machine))
+
+    target = flatten.size(ravel(op.target_indices, shape))
+    operands = {
+        accumulator(0, output.dtype): load(buffer, [target]),
+        incoming(0, output.dtype): flatten(op.term),
+    }
+    update = Store(buffer, target, Rewriter(replaced=operands)(op.combine))
+    steps, when = loop_variables(dims.indices(op.extents, "k")), flatten(op.when)
+    plan = Plan(None, 1, 0)
+    if steps and stride_along(target, steps[-1]) == 1 and steps[-1] not in when.variables:
+        plan = Plan(steps[-1], machine.lanes(output.dtype), 0)
+    with open_loops(source, steps, plan, {}) as lanes:
+        is_always = isinstance(when, Const) and bool(when.value)
+        [test] = Emitter(source).values([when])
+        with source.scope() if is_always else source.block(f"if some({test})"):
+            Emitter(source, lanes).store([update])
+    return 1, 0
