@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def as_product(nest: Nest, machine: Machine) -> Product | None:
     product = Product(nest, batch, rows, column, *operands)
     if 0 in (product.depth, column.extent):
         return None
-    return product if rows or _Panels(product, machine).in_place() else None
+    return product if rows or _Panels(product, machine).in_place is not None else None
 
 
 class _Panels:
@@ -84,6 +84,7 @@ class _Panels:
         self.operand = Rewriter({product.column: self.column})(product.panel_operand)
         self._fills_vectors = columns % machine.lanes(dtype) == 0
 
+    @cached_property
     def in_place(self) -> Load | None:
         """Return the operand, if whole vectors of it lie at even distances."""
         access, steps = self.operand, self.product.nest.steps
@@ -121,14 +122,14 @@ class ProductWriter:
         block = dims.index("block", blocks)
         batch = [loop.dim for loop in product.batch]
         # Neighbouring tasks share whichever operand is dearer to fetch.
-        order = [block, panels.panel] if panels.in_place() else [panels.panel, block]
-        copied = {"rows": not self._rows_in_place(), "panel": not panels.in_place()}
+        order = [block, panels.panel] if panels.in_place is not None else [panels.panel, block]
+        copied = {"rows": not self._rows_in_place(), "panel": panels.in_place is None}
         for name in filter(copied.get, copied):
             source.line(f"copied_{name} = -1")
         with source.tasks(*batch, *order):
             top = source.let("top", block * block_rows)
             count = source.let("count", dims.minimum(block_rows, self._rows - top))
-            row_operand, panel_operand = None, panels.in_place()
+            row_operand, panel_operand = None, panels.in_place
             if copied["rows"]:
                 with self._once("rows", block, blocks):
                     row_operand = self._copy_rows(top, count, block_rows)
@@ -142,7 +143,8 @@ class ProductWriter:
         """A block stays in the cache while the panels pass, or the other way round."""
         product, cache = self._product, self._machine.cache_bytes
         row_bytes = max(typical(product.depth), 1) * self._dtype.itemsize
-        if row_bytes * typical(product.column.extent) <= cache // 2 and self._panels.in_place():
+        panels_fit = row_bytes * typical(product.column.extent) <= cache // 2
+        if panels_fit and self._panels.in_place is not None:
             most = self._height * max(min(cache // 64 // row_bytes // self._height, 8), 1)
         else:
             most = self._height * min(max(cache // 2 // row_bytes // self._height, 32), 64)
