@@ -14,7 +14,7 @@ from onnxc.ir.dims import Shape, Size, Symbol
 from onnxc.ir.graph import Check, Graph, Node
 from onnxc.ir.memory import ALIGNMENT
 from onnxc.ir.polynomial import as_atom
-from onnxc.ir.primitives import Bind, If, Loop, View
+from onnxc.ir.primitives import Bind, Entropy, If, Loop, View
 from onnxc.ir.values import Value
 from onnxc.runtime.abi import ENTRY, Call, Status
 
@@ -24,6 +24,7 @@ _WORTH_SHARING = 10_000  # cycles; less is done before another core's cache has 
 
 _SUPPORT = f"""
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare i32 @getentropy(ptr, i64)
 
 define internal ptr @service(ptr %call, i64 %offset) alwaysinline {{
   %at = getelementptr i8, ptr %call, i64 %offset
@@ -221,6 +222,8 @@ class HostProgram:
             known[node.output] = self._offset(self._address(op.source), start)
         elif isinstance(op, Bind):
             known[op.symbol] = self._load(self._address(op.source), op.position)
+        elif isinstance(op, Entropy):
+            self._draw(op, self._address(node.output))
         elif isinstance(op, If):
             self._if(op, node.outputs)
         elif isinstance(op, Loop):
@@ -250,6 +253,17 @@ class HostProgram:
         self.steps.append(Step(node, kernel))
         messages = map(out_of_range, kernel.faults)
         self.failures += [text.replace("{", "{{").replace("}", "}}") for text in messages]
+
+    def _draw(self, op: Entropy, target: str) -> None:
+        """The system is asked each time, so that forked processes differ."""
+        code = self._code
+        if op.reproducible:
+            counter = self._load("%call", Call.draws.offset // 8, "ptr")
+            count = code.value(f"atomicrmw add ptr {counter}, i64 1 monotonic")
+            code.line(f"store i64 {count}, ptr {target}")
+        else:
+            error = code.value(f"call i32 @getentropy(ptr {target}, i64 8)")
+            self._require(code.value(f"icmp eq i32 {error}, 0"), "the system gave no random bytes")
 
     def _if(self, op: If, outputs: Sequence[Value]) -> None:
         code = self._code

@@ -46,4 +46,6 @@ class Call(ctypes.Structure):
         ("host_step", ctypes.c_void_p),
         # The table of an accelerator's services. Optional.
         ("device", ctypes.c_void_p),
+        # i64 *: how many seeded random draws all the calls of this model have made.
+        ("draws", ctypes.c_void_p),
     )

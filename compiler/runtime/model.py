@@ -1,5 +1,6 @@
 """A compiled model, ready to call."""
 
+import ctypes
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ class Model:
         self._names = [x.name for x in artifact.inputs]
         self._positions = {x.name: position for position, x in enumerate(artifact.outputs)}
         self._idle: list[Workspace] = []
+        self._draws = ctypes.c_int64()
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -105,7 +107,7 @@ class Model:
         return result
 
     def _workspace(self) -> Workspace:
-        return Workspace(self._artifact, self._library, self._threads)
+        return Workspace(self._artifact, self._library, self._threads, self._draws)
 
     def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
         """Convert the inputs and try again, or raise what a status stands for."""

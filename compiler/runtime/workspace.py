@@ -46,7 +46,7 @@ def _invoke_method() -> _Method:
 class Workspace:
     """`invoke(*inputs)` returns the list of outputs, or else a status."""
 
-    def __init__(self, artifact: Artifact, library: native.Library, threads: int) -> None:
+    def __init__(self, artifact: Artifact, library: native.Library, threads: int, draws: c_int64) -> None:
         tensors = (*artifact.inputs, *artifact.outputs)
         self._ports = (_Port * len(tensors))(*((x.dtype, len(x.shape)) for x in tensors))
         self._shapes = [(c_int64 * len(x.shape))() for x in tensors]
@@ -55,7 +55,7 @@ class Workspace:
         self._memory = (c_int64 * words)()
         slots = addressof(self._memory) + ctypes.sizeof(_Binding)
         services = {name: native.service(name) for name in ("reserve", "parallel_for", "cancelled")}
-        self.call = abi.Call(abi.SERVICES_VERSION, threads, state=slots, **services)
+        self.call = abi.Call(abi.SERVICES_VERSION, threads, state=slots, draws=addressof(draws), **services)
         _Binding.from_buffer(self._memory).__init__(  # type: ignore[misc]
             addressof(self.call),
             library[abi.ENTRY],
@@ -70,7 +70,7 @@ class Workspace:
         )
         trim = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(native.service("trim"))
         self._trim = lambda: trim(slots, artifact.slots)
-        self._keeps = artifact, library, _invoke_method()
+        self._keeps = artifact, library, draws, _invoke_method()
         new_function = native.python_function(
             "PyCFunction_NewEx", ctypes.py_object, c_void_p, ctypes.py_object, c_void_p
         )

@@ -14,10 +14,11 @@ from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, own_offset, ravel, stride_along, unravel
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import members, row_axes
-from onnxc.ir.primitives import Fused, Scatter, accumulator, incoming
+from onnxc.ir.primitives import Fused, Scatter, Sort, accumulator, incoming
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import Plan, cycles_of, open_loops, plan_nest, write_nest, write_tasks
 from onnxc.targets.cpu.products import ProductWriter, as_product
+from onnxc.targets.cpu.sorting import write_sort
 
 _OPS_IN_A_NAME = 4
 
@@ -26,6 +27,8 @@ def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) ->
     source = Source(node.outputs, overwrites)
     if isinstance(node.op, Scatter):
         tasks, cycles = _scatter(source, node.op, node.output, machine)
+    elif isinstance(node.op, Sort):
+        tasks, cycles = write_sort(source, node.op, node.outputs, machine)
     elif isinstance(node.op, Fused) and node.op.kind == "rows":
         tasks, cycles = _rows(source, node.op, machine)
     else:
