@@ -17,7 +17,17 @@ from onnxc.codegen.nests import Store
 from onnxc.codegen.source import Source
 from onnxc.ir.dims import Call, Index, Size, format_call, nested_atoms
 from onnxc.ir.dtypes import BOOL, FLOAT16, DType, is_float
-from onnxc.ir.expr import Apply, Const, Expr, Load, Lookup, SizeValue, Parameter, const, subexpressions
+from onnxc.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Lookup,
+    Parameter,
+    SizeValue,
+    const,
+    subexpressions,
+)
 from onnxc.ir.indexing import stride_along
 from onnxc.ir.narrow import is_native
 from onnxc.ir.polynomial import Atom, format_size, variables_of
@@ -118,7 +128,9 @@ class Emitter:
             operands = operands[::-1]  # only the first operand is tested for NaN
         has_type = not all(isinstance(operand, Const) for operand in operands[-2:])
         texts = [
-            _literal(x) if has_type and isinstance(x, Const) and _has_literals(x) else self._value(x)
+            _literal(x)
+            if has_type and isinstance(x, Const) and _has_literals(x)
+            else self._value(x)
             for x in operands
         ]
         if op in INFIX:

@@ -245,8 +245,8 @@ class HostProgram:
             code.line(f"store {argument}, ptr {code.word('%arguments', position)}")
         self._words = max(self._words, len(arguments))
         failed = code.value(
-            f"call i1 @launch(ptr %call, ptr %status, ptr @{kernel.function.symbol}, ptr %arguments,"
-            f" i64 {code.size(kernel.tasks)}, i64 {code.size(kernel.cycles)},"
+            f"call i1 @launch(ptr %call, ptr %status, ptr @{kernel.function.symbol},"
+            f" ptr %arguments, i64 {code.size(kernel.tasks)}, i64 {code.size(kernel.cycles)},"
             f" i64 {len(self.steps)}, i32 {len(self.failures)})"
         )
         code.leave_if(failed, "FAILED")

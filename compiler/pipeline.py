@@ -101,7 +101,9 @@ def build(source: Source, options: Options, progress: Progress = lambda *_: None
     objects = _objects(program, Compiler(arch, cache), progress)
     if cache.misses:
         cache.trim()
-    return Build(imported, stages, arch, program, _artifact(imported, arch, program, objects), cache.misses)
+    return Build(
+        imported, stages, arch, program, _artifact(imported, arch, program, objects), cache.misses
+    )
 
 
 def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> list[bytes]:
@@ -119,7 +121,9 @@ def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> li
     return objects
 
 
-def _artifact(imported: Imported, arch: Arch, program: HostProgram, objects: list[bytes]) -> Artifact:
+def _artifact(
+    imported: Imported, arch: Arch, program: HostProgram, objects: list[bytes]
+) -> Artifact:
     defaults = {
         entry.name: (program.weights.offset(entry.default), entry.default.shape)
         for entry in imported.inputs

@@ -15,7 +15,7 @@ from onnxc.ir.values import Value
 _SMALL_BYTES = 1 << 14
 _LARGE_BYTES = 1 << 20
 _MOST_BYTES = 1 << 25
-_SMALLEST_WEIGHT = 1024  # elements
+_SMALLEST_WEIGHT = 1 << 10
 
 
 def fold_constants(graph: Graph, machine: Machine) -> Graph:
@@ -63,9 +63,9 @@ class _Folder:
 
     def _is_worth_storing(self, node: Node, primitives: Sequence[Node], root: Value | None) -> bool:
         size, stored = sum(map(_bytes, node.outputs)), _bytes(root) if root else 0
-        if root and root.dtype.itemsize < 4 and root.dtype != BOOL:
-            if dims.typical(root.size) >= _SMALLEST_WEIGHT:
-                return size <= stored  # a quantized or half-precision weight stays narrow
+        is_narrow = root and root.dtype.itemsize < 4 and root.dtype != BOOL
+        if is_narrow and stored >= _SMALLEST_WEIGHT:
+            return size <= stored  # a quantized or half-precision weight stays narrow
         ops = [member.op for member in primitives if not isinstance(member.op, Operator)]
         only_moves = all(
             isinstance(op, Map) and (isinstance(op.body, Load) or not op.body.parts) for op in ops

@@ -47,7 +47,9 @@ class Grouping:
         graph, results = self.graph, set(self.graph.outputs)
 
         def is_exported(value: Value, group: Group) -> bool:
-            return value in results or any(self.groups[r] is not group for r in graph.readers(value))
+            return value in results or any(
+                self.groups[r] is not group for r in graph.readers(value)
+            )
 
         nodes: list[Node] = []
         for node in graph:

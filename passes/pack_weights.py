@@ -34,7 +34,7 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
         # Where both operands vary along the columns there are no tiles, and so no panels.
         has_tiles = axes[-1] not in op.left.variables
         width = machine.panel_width(columns, op.right.dtype) if has_tiles else columns
-        replaced = {}
+        replaced: dict[Expr, Expr] = {}
         for access in filter(_is_packable, op.right.loads):
             if axes[-1] in access.variables:
                 body, shape, at = _panels(access, axes, steps, width)

@@ -29,12 +29,14 @@ def plan_memory(graph: Graph, machine: Machine) -> Graph:
     """Give each tensor a place in an arena, shared with tensors that live at other times."""
     graph = _with_own_outputs(graph)
     results = set(graph.outputs)
-    graph = graph.with_nodes(_as_view(node) if results.isdisjoint(node.outputs) else node for node in graph)
+    graph = graph.with_nodes(
+        _as_view(node) if results.isdisjoint(node.outputs) else node for node in graph
+    )
     buffers, overwrites = _buffers(graph)
     arenas: dict[int, list[_Buffer]] = {}
     for buffer in dict.fromkeys(buffers.values()):
         arenas.setdefault(buffer.arena, []).append(buffer)
-    sizes, placements = [], {}
+    sizes, placements = [], dict[_Buffer, Placement]()
     for number, group in enumerate(arenas.values()):
         offsets = _offsets(group)
         sizes.append(dims.maximum(*dict.fromkeys(offsets[b] + b.size for b in group)))
@@ -84,7 +86,9 @@ def _buffers(graph: Graph) -> tuple[dict[Value, _Buffer], dict[Value, Value]]:
         dying = [v for v in node.inputs if v in buffers and last_uses[v] == position]
         spare = [value for value in dying if value not in viewed and _may_overwrite(node, value)]
         for value in (value for value in node.outputs if value not in results):
-            if old := next((v for v in spare if (v.dtype, v.size) == (value.dtype, value.size)), None):
+            if old := next(
+                (v for v in spare if (v.dtype, v.size) == (value.dtype, value.size)), None
+            ):
                 spare.remove(old)
                 buffers[value], overwrites[value] = buffers[old], old
             else:
@@ -100,11 +104,14 @@ def _may_overwrite(node: Node, value: Value) -> bool:
     """Each element must be read only where the one that replaces it is computed."""
     if isinstance(node.op, Fused) and node.op.kind != "epilogue":
         return False
-    return all(
-        isinstance(member.op, Map) and is_aligned(access, member.output.shape)
-        for member in members(node)
-        for access in loads_of(member, value)
-    ) and value not in node.op.arguments()
+    return (
+        all(
+            isinstance(member.op, Map) and is_aligned(access, member.output.shape)
+            for member in members(node)
+            for access in loads_of(member, value)
+        )
+        and value not in node.op.arguments()
+    )
 
 
 def _offsets(buffers: Sequence[_Buffer]) -> dict[_Buffer, Size]:

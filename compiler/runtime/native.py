@@ -23,7 +23,10 @@ class Library:
     """Linked code, which stays in memory as long as this object does."""
 
     def __init__(
-        self, objects: Iterable[bytes], exports: Iterable[str], imports: dict[str, int] | None = None
+        self,
+        objects: Iterable[bytes],
+        exports: Iterable[str],
+        imports: dict[str, int] | None = None,
     ) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in objects:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import addressof, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from onnxc.runtime import abi, native
@@ -46,16 +46,21 @@ def _invoke_method() -> _Method:
 class Workspace:
     """`invoke(*inputs)` returns the list of outputs, or else a status."""
 
-    def __init__(self, artifact: Artifact, library: native.Library, threads: int, draws: c_int64) -> None:
+    def __init__(
+        self, artifact: Artifact, library: native.Library, threads: int, draws: c_int64
+    ) -> None:
         tensors = (*artifact.inputs, *artifact.outputs)
-        self._ports = (_Port * len(tensors))(*((x.dtype, len(x.shape)) for x in tensors))
+        self._ports = (_Port * len(tensors))(*(_Port(x.dtype, len(x.shape)) for x in tensors))
         self._shapes = [(c_int64 * len(x.shape))() for x in tensors]
-        self._tensors = (abi.Tensor * len(tensors))(*((0, addressof(s)) for s in self._shapes))
+        blanks = (abi.Tensor(None, addressof(shape)) for shape in self._shapes)
+        self._tensors = (abi.Tensor * len(tensors))(*blanks)
         words = ctypes.sizeof(_Binding) // 8 + _SLOT_WORDS * artifact.slots
         self._memory = (c_int64 * words)()
         slots = addressof(self._memory) + ctypes.sizeof(_Binding)
         services = {name: native.service(name) for name in ("reserve", "parallel_for", "cancelled")}
-        self.call = abi.Call(abi.SERVICES_VERSION, threads, state=slots, draws=addressof(draws), **services)
+        self.call = abi.Call(
+            abi.SERVICES_VERSION, threads, state=slots, draws=addressof(draws), **services
+        )
         _Binding.from_buffer(self._memory).__init__(  # type: ignore[misc]
             addressof(self.call),
             library[abi.ENTRY],
@@ -69,8 +74,8 @@ class Workspace:
             object.__basicsize__,
         )
         trim = ctypes.PYFUNCTYPE(None, c_void_p, c_int64)(native.service("trim"))
-        self._trim = lambda: trim(slots, artifact.slots)
         self._keeps = artifact, library, draws, _invoke_method()
+        self._trim = partial(trim, slots, artifact.slots)
         new_function = native.python_function(
             "PyCFunction_NewEx", ctypes.py_object, c_void_p, ctypes.py_object, c_void_p
         )

@@ -76,7 +76,9 @@ class Site:
         kind, value, one = self.kinds[position], self.arguments[position], self.widened(1)
         if not isinstance(kind, Vector):
             own = element_of(kind)
-            value = one.cast(one.spread(value if is_float(own) else self.integer(position)), own, dtype)
+            value = one.cast(
+                one.spread(value if is_float(own) else self.integer(position)), own, dtype
+            )
         return (vectors or self.vectors).spread(value)
 
 

@@ -77,5 +77,6 @@ def _machine(arch: Arch, optimize: bool) -> Any:
 def _toolchain() -> str:
     """Whatever, besides its source, decides the code of a kernel."""
     names = "approximations", "intrinsics", "memory", "numba_bridge", "numba_types", "vectors"
-    files = [*(Path(__file__).with_name(f"{name}.py") for name in names), __file__, narrow.__file__]
-    return digest(version("numba"), version("llvmlite"), *(Path(f).read_bytes() for f in files))
+    here = Path(__file__)
+    files = [here, Path(narrow.__file__), *(here.with_stem(name) for name in names)]
+    return digest(version("numba"), version("llvmlite"), *map(Path.read_bytes, files))

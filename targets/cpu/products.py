@@ -224,7 +224,7 @@ class ProductWriter:
             if length * parts != outermost.extent:
                 taken = source.let("length", dims.minimum(length, outermost.extent - part * length))
             first = outermost if parts == 1 else Index("k", taken)
-            window = {outermost: part * length + first.dim} if parts > 1 else {}
+            window: dict[Atom, Size] = {outermost: part * length + first.dim} if parts > 1 else {}
             tile = dims.index("tile", source.let("tiles", tiles))
             with source.loop(tile):
                 rows = source.let("height", dims.minimum(height, block.count - tile * height))

@@ -47,7 +47,9 @@ def tile_library(tile: Tile) -> str:
     """Return a module whose one function runs the loop for the height and width that it gets."""
     shapes = list(product(range(1, tile.height + 1), range(1, tile.vectors + 1)))
     arguments = _PARAMETERS.replace(" noalias", "")
-    cases = (f"i64 {height * 8 + vectors}, label %tile{height}x{vectors}" for height, vectors in shapes)
+    cases = (
+        f"i64 {height * 8 + vectors}, label %tile{height}x{vectors}" for height, vectors in shapes
+    )
     lines = [
         "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)",
         *(_Loop(tile, *shape).function() for shape in shapes),
@@ -105,7 +107,11 @@ class _Loop:
             self._line(f"%sum{row}.{column} = alloca {vector}")
             self._set(vector, f"%sum{row}.{column}", "zeroinitializer")
         spills = [self._at("%sums", r * self._width + c * self._tile.lanes) for r, c in places]
-        for kind, cell, value in ("i64", "%tap", "0"), ("ptr", "%b", "%panel"), ("ptr", "%next", "%ahead"):
+        for kind, cell, value in (
+            ("i64", "%tap", "0"),
+            ("ptr", "%b", "%panel"),
+            ("ptr", "%next", "%ahead"),
+        ):
             self._set(kind, cell, value)
         self._branch("icmp ne i64 %resume, 0", "reload", "taps.test")
         self._line("reload:")
@@ -125,7 +131,9 @@ class _Loop:
         self._line("taps.body:")
         self._set("i64", "%tap", self._value(f"add i64 {tap}, 1"))
         table = self._value(f"getelementptr [{TALLEST_TILE} x ptr], ptr %rows, i64 {tap}")
-        cells = (self._value(f"getelementptr ptr, ptr {table}, i64 {r}") for r in range(self._height))
+        cells = (
+            self._value(f"getelementptr ptr, ptr {table}, i64 {r}") for r in range(self._height)
+        )
         rows = [self._get("ptr", cell) for cell in cells]
         self._set("i64", "%left", "%depth")
         self._set("i64", "%offset", "0")
@@ -146,8 +154,12 @@ class _Loop:
             ahead = self._get("ptr", "%next")
             if tile.dense and step * self._width * tile.dtype.itemsize % 256 == 0:
                 self._line(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
-            self._set("ptr", "%next", self._value(f"getelementptr i8, ptr {ahead}, i64 %ahead_step"))
-            columns = [self._get(vector, self._at(panel, c * tile.lanes)) for c in range(self._vectors)]
+            self._set(
+                "ptr", "%next", self._value(f"getelementptr i8, ptr {ahead}, i64 %ahead_step")
+            )
+            columns = [
+                self._get(vector, self._at(panel, c * tile.lanes)) for c in range(self._vectors)
+            ]
             for row, start in enumerate(rows):
                 factor = self._broadcast(self._get(self._element, self._at(start, offset)))
                 for column, other in enumerate(columns):
@@ -164,6 +176,8 @@ class _Loop:
 
     def _accumulate(self, cell: str, left: str, right: str) -> None:
         vector = self._vector
-        multiply, add = ("fmul contract", "fadd contract") if is_float(self._tile.dtype) else ("mul", "add")
+        multiply, add = (
+            ("fmul contract", "fadd contract") if is_float(self._tile.dtype) else ("mul", "add")
+        )
         term = self._value(f"{multiply} {vector} {left}, {right}")
         self._set(vector, cell, self._value(f"{add} {vector} {self._get(vector, cell)}, {term}"))

@@ -20,7 +20,13 @@ from onnxc.targets.cpu.arch import Arch
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _RELATIONS = dict(zip(COMPARISONS, ("==", "!=", "<", "<=")))
-_FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "rint": "rint",
+}
 
 
 def element_type(dtype: DType) -> Any:
@@ -110,7 +116,9 @@ class Vectors:
         name, result = op + "f" * (dtype == FLOAT32), operands[0]
         for lane in map(I32, range(self.lanes)):
             scalars = [builder.extract_element(operand, lane) for operand in operands]
-            result = builder.insert_element(result, self.call(name, scalars[0].type, *scalars), lane)
+            result = builder.insert_element(
+                result, self.call(name, scalars[0].type, *scalars), lane
+            )
         return result
 
     def _scale_by_instruction(self, *operands: Any) -> Any:
@@ -183,7 +191,9 @@ class Vectors:
             argument = parameter("x", source)
             return self._evaluate(expanded_cast(argument, target), [argument], [x])
         if source == FLOAT16:
-            wide = builder.fpext(builder.bitcast(x, self.of(ir.HalfType())), self.of(ir.FloatType()))
+            wide = builder.fpext(
+                builder.bitcast(x, self.of(ir.HalfType())), self.of(ir.FloatType())
+            )
             return self.cast(wide, FLOAT32, target)
         if target == FLOAT16:
             half = builder.fptrunc(self.cast(x, source, FLOAT32), self.of(ir.HalfType()))
