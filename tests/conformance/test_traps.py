@@ -15,7 +15,7 @@ from conformance.node_tests import ENGINES
 CASES = sorted(Path(__file__).with_name("traps").glob("*.onnxtxt"))
 
 
-@pytest.mark.parametrize("engine", ["evaluator"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_trap(case, engine):
     run = ENGINES[engine](onnx.parser.parse_model(case.read_text(encoding="utf-8")))
