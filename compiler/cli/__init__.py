@@ -1,0 +1,55 @@
+"""The `onnxc` command. Each subcommand is the function `command` of the module with its name.
+
+Those modules import the compiler inside `command`, so that `--help` and running an artifact do
+not wait for it.
+"""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+import onnxc
+from onnxc.cli import terminal
+
+COMMANDS = (
+    "compile",
+    "run",
+    "cache",
+)
+MISTAKE = 2  # the exit status, as for a wrong flag; 1 means that results differ
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in COMMANDS:
+        app.command(name)(import_module(f"{__name__}.{name}").command)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: terminal.complain("warning", str(message))
+            app(arguments, prog_name="onnxc")
+    except (onnxc.Error, MemoryError) as error:
+        terminal.complain("error", str(error) or "there is not enough memory")
+    except OSError as error:
+        place = "" if error.filename is None else f"{error.filename!r}: "
+        terminal.complain("error", f"{place}{error.strerror or error}")
+    sys.exit(MISTAKE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        terminal.say(f"onnxc {onnxc.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile ONNX models to machine code."""

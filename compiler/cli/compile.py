@@ -1,0 +1,40 @@
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxc.cli import terminal
+from onnxc.cli.models import build_model
+from onnxc.cli.options import CompileFlags, OnnxFile, compiles, require_distinct
+from onnxc.tools.wording import counted, in_bytes, in_seconds
+
+
+@compiles
+def command(
+    model: OnnxFile,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The artifact. Default: MODEL, as .onnxc.")
+    ] = None,
+    *,
+    flags: CompileFlags,
+) -> None:
+    """Compile a model to an artifact."""
+    start = time.perf_counter()
+    output = output or model.parent / f"{model.stem}.onnxc"
+    require_distinct(output, model)
+    build = build_model(model, flags)
+    artifact = build.artifact
+    artifact.save(output)
+
+    size, seconds = in_bytes(output.stat().st_size), in_seconds(time.perf_counter() - start)
+    terminal.say(f"Wrote {output} ({size}) in {seconds}", "bold")
+    distinct = {step.kernel.function for step in build.program.steps}
+    kernels = f"{len(build.program.steps):,} ({counted(len(distinct), 'distinct function')})"
+    rows = [
+        *(("input", f"{x.name}: {x}") for x in artifact.inputs if x.name not in artifact.defaults),
+        *(("output", f"{x.name}: {x}") for x in artifact.outputs),
+        ("kernels", kernels),
+        ("runs on", f"{build.arch.runs_on}: {artifact.arch}"),
+    ]
+    terminal.show_table(["", ""], rows)

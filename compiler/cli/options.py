@@ -1,0 +1,111 @@
+"""The arguments and flags that several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from onnxc.errors import InputError
+
+OnnxFile = Annotated[Path, Argument(metavar="MODEL", help="An ONNX model.", show_default=False)]
+ModelFile = Annotated[
+    Path, Argument(metavar="MODEL", help="An ONNX model or an artifact.", show_default=False)
+]
+Inputs = Annotated[
+    Path | None,
+    Option("--inputs", "-i", metavar="IN.NPZ", help="Arrays by input name. Default: generated."),
+]
+Threads = Annotated[int | None, Option(min=0, help="Threads for a call. Default: one per core.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=1,3,224", help="Fix an input's shape; ? leaves an axis free."),
+]
+# The keyword arguments of `onnxc.compile`, for those flags that were given.
+CompileFlags = dict[str, Any]
+
+
+def _compile_flags(
+    target: Annotated[str | None, Option(help="What to compile for. Default: cpu.")] = None,
+    arch: Annotated[
+        str | None, Option(help="Such as x86-64-v3 or aarch64. Default: this machine's.")
+    ] = None,
+    opt_level: Annotated[
+        int | None,
+        Option("--opt-level", "-O", help="0 none, 1 folding, 2 + fusion, 3 + layout. Default: 3."),
+    ] = None,
+    disable_pass: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Leave out one of `onnxc passes`.")
+    ] = None,
+    shape: Shapes = None,
+    constant: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUE",
+            help="Fix an input's value, as JSON or a .npy file. Or just: initializers.",
+        ),
+    ] = None,
+) -> CompileFlags:
+    flags = {
+        "target": target,
+        "arch": arch,
+        "opt_level": opt_level,
+        "disable_passes": disable_pass,
+        "shapes": shape and parse_shapes(shape),
+        "constants": constant and _parse_constants(constant),
+    }
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def compiles(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each option of `onnxc.compile`, gathered in its `flags`."""
+    shared = inspect.signature(_compile_flags).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+
+    @wraps(command)
+    def with_flags(**given: Any) -> None:
+        flags = _compile_flags(**{name: given.pop(name) for name in shared})
+        command(**given, flags=flags)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_flags
+
+
+def parse_shapes(flags: list[str]) -> dict[str, list[int | None]]:
+    shapes = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        sizes = [size.strip() for size in text.split(",")] if text else []
+        if not name or not all(size.isdecimal() or size in ("?", "-1") for size in sizes):
+            raise InputError(f"--shape takes a name and sizes, as in x=1,3,224,224, got {flag!r}")
+        shapes[name] = [int(size) if size.isdecimal() else None for size in sizes]
+    return shapes
+
+
+def _parse_constants(flags: list[str]) -> dict[str, Any] | str:
+    from onnxc.tools.arrays import read_array
+
+    if flags == ["initializers"]:
+        return flags[0]
+    constants = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        try:
+            constants[name] = read_array(text) if text.endswith(".npy") else json.loads(text)
+        except json.JSONDecodeError:
+            raise InputError(
+                f"--constant takes a name and a value, as in k=5, k=[1,2] or k=k.npy, got {flag!r}"
+            ) from None
+    return constants
+
+
+def require_distinct(output: Path, *sources: Path | None) -> None:
+    for source in sources:
+        if source and source.exists() and output.exists() and output.samefile(source):
+            raise InputError(f"the output would overwrite {str(source)!r}: choose another with -o")

@@ -1,0 +1,75 @@
+"""All that the commands print. Models are not trusted, so their text is never markup."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from onnxc.tools.wording import printable
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(_text(text, style), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    """Say something that is not the command's result."""
+    _console(stderr=True).print(_text(text, "dim"), soft_wrap=True)
+
+
+def complain(kind: str, text: str) -> None:
+    message = Text.assemble((f"{kind}: ", "bold red"), _text(text))
+    _console(stderr=True).print(message, soft_wrap=True)
+
+
+def show_json(contents: object) -> None:
+    print(json.dumps(contents, indent=2, allow_nan=False))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with ">" aligns its column to the right."""
+    has_headings = any(heading.lstrip(">") for heading in headings)
+    table = Table(box=None, pad_edge=False, show_header=has_headings)
+    for heading in headings:
+        if heading.startswith(">"):
+            table.add_column(Text(heading[1:]), justify="right", no_wrap=True)
+        else:
+            table.add_column(Text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = _console()
+    with console.capture() as capture:
+        console.print(table)
+    console.file.writelines(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function of what is being done, and how much of how much is done."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    console = _console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda what, done, total: bar.update(
+            task, description=printable(what), completed=done, total=total
+        )
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _UNLIMITED_WIDTH  # one row to a line, for grep
+    return console
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text("\n".join(map(printable, text.split("\n"))), style)

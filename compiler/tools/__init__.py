@@ -1,0 +1,1 @@
+"""Ways to look into a model and its compilation: inspect, verify, profile, report and bench."""

@@ -1,0 +1,55 @@
+"""Arrays in `.npz` and `.npy` files, by their ONNX names."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxc.errors import InputError
+from onnxc.runtime.tensors import Array
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+    contents = _read(path)
+    if not isinstance(contents, dict):
+        raise InputError(f"{os.fspath(path)!r} names no arrays: write it with numpy.savez")
+    return contents
+
+
+def read_array(path: str | os.PathLike[str]) -> Array:
+    contents = _read(path)
+    if isinstance(contents, dict):
+        raise InputError(f"{os.fspath(path)!r} is not one array: write it with numpy.save")
+    return contents
+
+
+def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+    """Unlike `numpy.savez`, this takes any name, and writes nothing that needs a pickle."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, _storable(array), allow_pickle=False)
+
+
+def _read(path: str | os.PathLike[str]) -> Array | dict[str, Array]:
+    label = repr(os.fspath(path))
+    try:
+        with open(path, "rb") as file:
+            contents = np.load(file, allow_pickle=False)
+            return contents if isinstance(contents, np.ndarray) else dict(contents)
+    except OSError as error:
+        raise InputError(f"cannot read {label}: {error.strerror or error}") from error
+    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{label} is not a NumPy file of numbers or strings") from error
+
+
+def _storable(array: Array) -> Array:
+    """The format has no name for types such as bfloat16 and int4, so they are widened."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
