@@ -2,12 +2,13 @@
 
 Every node becomes one test, `column <= threshold`, which NaN fails. The columns are the features,
 then one for each set that a node tests for, then the negations of all those where needed. A node's
-two children lie side by side, and a leaf fails its test and is its own first child, so all the
-walks can take the same number of steps.
+two children lie side by side, and a leaf fails its test and is its own first child, so a walk
+can take more steps than it needs.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ import numpy as np
 from onnxc.ir import dims
 from onnxc.ir.arithmetic import is_nan, where
 from onnxc.ir.builder import current
-from onnxc.ir.control import loop
 from onnxc.ir.dims import Shape, Size
 from onnxc.ir.dtypes import INT32, INT64, Array, DType
 from onnxc.ir.expr import Expr, guard, lookup, scalar
@@ -23,7 +23,9 @@ from onnxc.ir.tensor import Formula, Tensor, constant, reduce, tabulate
 
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _LEQ, _LT, _GTE, _GT, _EQ, _NEQ, _MEMBER = range(len(MODES))
-_MOST_LEVELS = 12  # in one expression; deeper trees take a loop of several
+# A processor overlaps the walks of several trees, if each is a short chain of loads.
+_FEWEST_LEVELS, _MOST_LEVELS = 4, 12
+_USUAL_STAGES = 8
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,18 @@ def aggregate(forest: Forest, x: Tensor, op: str) -> Tensor:
     """Combine with "add", "min" or "max" the weights that each row reaches, for each target."""
     _validate(forest)
     rows = x.shape[0]
-    depth, trees, leaves = _survey(forest)
+    depths, trees, leaves = _survey(forest)
     values = _leaf_values(forest, op, x.dtype)
-    grouped = _roots_by_target(forest, trees, leaves)
-    walker = _Walker(forest, x, forest.roots[None] if grouped is None else grouped)
-    groups, width = walker.shape[1:]
-    slots = walker.walk(depth)
-    if grouped is not None:
+    owners = _owners(forest, trees, leaves)
+    layout = (
+        _layout(depths, np.zeros_like(depths), 1)
+        if owners is None
+        else _layout(depths, owners, forest.target_count)
+    )
+    walker = _Walker(forest, x, np.append(forest.roots, ~forest.leaf_count)[layout])
+    groups, width = layout.shape
+    slots = walker.walk(np.append(depths, 0)[layout].max(0))
+    if owners is not None:
         weights = constant(getattr(values, "sum" if op == "add" else op)(1)[walker.leaves])
         totals = reduce(op, [rows, groups], [width], lambda i, k: weights[slots((*i, *k))])
     else:
@@ -96,16 +103,18 @@ def _validate(forest: Forest) -> None:
             raise ValueError(f"a {meaning} is out of range")
 
 
-def _survey(forest: Forest) -> tuple[int, Array, Array]:
-    """Return the most branches on any path, and each pair of a tree and one of its leaves."""
+def _survey(forest: Forest) -> tuple[Array, Array, Array]:
+    """Return each tree's depth, and each pair of a tree and one of its leaves."""
     trees, nodes = np.arange(len(forest.roots)), forest.roots
-    branches = len(forest.modes)
+    branches, depths = len(forest.modes), np.zeros(len(forest.roots), INT64)
     found = []
     for depth in range(branches + 1):
-        found.append((trees[nodes < 0], ~nodes[nodes < 0]))
+        depths[trees] = depth
+        found.append(np.stack([trees, ~nodes])[:, nodes < 0])
         distinct = np.unique((trees * branches + nodes)[nodes >= 0])  # subtrees may be shared
         if not distinct.size:
-            return depth, *(np.concatenate(part) for part in zip(*found))  # type: ignore[return-value]
+            trees, leaves = np.hstack(found)
+            return depths, trees, leaves
         trees = np.repeat(distinct // branches, 2)
         nodes = forest.children[distinct % branches].ravel()
     raise ValueError("a tree has a cycle")
@@ -119,21 +128,24 @@ def _leaf_values(forest: Forest, op: str, dtype: DType) -> Array:
     return values
 
 
-def _roots_by_target(forest: Forest, trees: Array, leaves: Array) -> Array | None:
-    """Return a row of roots for each target, if no tree contributes to two, as in boosting."""
+def _owners(forest: Forest, trees: Array, leaves: Array) -> Array | None:
+    """Return each tree's target, if none contributes to two, as in boosting."""
     first, last = np.full(forest.leaf_count, forest.target_count), np.full(forest.leaf_count, -1)
     np.minimum.at(first, forest.leaves, forest.targets)
     np.maximum.at(last, forest.leaves, forest.targets)
     owners = np.zeros(len(forest.roots), INT64)
     np.maximum.at(owners, trees, last[leaves])
-    if np.any(first[leaves] < owners[trees]):
-        return None
-    width = np.bincount(owners).max(initial=1)
-    roots = np.full((forest.target_count, width), ~forest.leaf_count)
-    for target in np.unique(owners):
-        own = forest.roots[owners == target]
-        roots[target, : len(own)] = own
-    return roots
+    return None if np.any(first[leaves] < owners[trees]) else owners
+
+
+def _layout(depths: Array, groups: Array, count: int) -> Array:
+    """Return a row of trees for each group, the deepest first, padded with -1."""
+    layout = np.full((count, np.bincount(groups).max(initial=1)), -1)
+    order = np.argsort(-depths, kind="stable")
+    for group in np.unique(groups):
+        own = order[groups[order] == group]
+        layout[group, : len(own)] = own
+    return layout
 
 
 class _Walker:
@@ -153,22 +165,30 @@ class _Walker:
         self._links = constant(links, INT32 if links.max(initial=0) < 1 << 31 else INT64)
         self._thresholds = constant(np.append(thresholds, np.nan)[branch], x.dtype)
 
-    def walk(self, depth: int) -> Callable[[Shape], Size]:
-        """Return the function from a row, a group and a tree to the slot that the walk ends in."""
-        stages = max(-(-depth // _MOST_LEVELS), 1)
-        levels = -(-depth // stages)
-        slots: Tensor = Formula(
-            self.shape, lambda i: scalar(self._first_root + i[1] * self.shape[2] + i[2])
-        )
+    def walk(self, depths: Array) -> Callable[[Shape], Size]:
+        """Return the function from a row, a group and a tree to the slot that the walk ends in.
 
-        def stage(_: Size, carried: list[Tensor]) -> list[Tensor]:
-            return [tabulate(self.shape, lambda i: self._descend(carried[0], i, levels))]
+        Each stage goes a few levels down, in only those trees that are still deeper.
+        """
+        rows, groups, width = self.shape
+        depth = int(depths.max())
+        levels = min(max(-(-depth // _USUAL_STAGES), _FEWEST_LEVELS), _MOST_LEVELS)
+        roots = Formula(self.shape, lambda i: scalar(self._first_root + i[1] * width + i[2]))
+        stages: list[Tensor] = [roots.cast(self._links.dtype)]
+        for done in range(0, depth, levels):
+            descend = partial(self._descend, stages[-1], min(levels, depth - done))
+            stages.append(tabulate([rows, groups, int(np.sum(depths > done))], descend))
+        last = {stage.shape[2]: stage for stage in stages}
 
-        if stages > 1:
-            [slots] = loop(stages - 1, [slots.cast(self._links.dtype).copy()], stage)
-        return lambda i: lookup(self._descend(slots, i, levels), self._links.size)
+        def slot(i: Shape) -> Size:
+            result = last[width][i]
+            for count, stage in last.items():
+                result = guard(scalar(i[2]) < count, stage[i], result)
+            return lookup(result, self._links.size)
 
-    def _descend(self, slots: Tensor, i: Shape, levels: int) -> Expr:
+        return slot
+
+    def _descend(self, slots: Tensor, levels: int, i: Shape) -> Expr:
         slot = slots[i]
         for _ in range(levels):
             at = lookup(slot, self._links.size)
