@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODELS ?= $(HOME)/.cache/onnxc-models
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench models conformance
+
+demo: $(VENV)/has-onnxc
+	$(BIN)/python docs/examples/demo.py $(if $(MODEL),"$(MODEL)")
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto
+
+# mypy and import-linter need the four source folders as one package, so they read a built copy.
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/python -m pip install --quiet --no-deps --target build/lint .
+	cd build/lint && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p onnxc
+	cd build/lint && PYTHONPATH=. $(abspath $(BIN))/lint-imports --config ../../pyproject.toml
+
+bench: $(VENV)/has-bench
+	ONNXC_MODELS="$(MODELS)" $(BIN)/python -m pytest -q bench
+
+# The 18 models that `make bench` times if they are there. This downloads their weights.
+models:
+	$(PYTHON) -m venv $(VENV)/export
+	$(VENV)/export/bin/python -m pip install --quiet -r bench/models/requirements.txt
+	$(VENV)/export/bin/python bench/models all --out "$(MODELS)"
+
+conformance: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python tests/conformance/node_tests.py --engine compiled
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-onnxc: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

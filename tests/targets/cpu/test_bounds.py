@@ -1,0 +1,86 @@
+"""No kernel touches memory outside its inputs, at sizes that fill no vector or tile."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+import onnxc
+
+import networks
+from compiling import ARCHS
+from support import assert_same, floats, parse, reference
+
+
+def fenced(array, side):
+    """Return a read-only copy that lies directly against an unreadable page."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    start = page if side == "start" else page + room - array.nbytes
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    protect = ctypes.CDLL(None).mprotect
+    protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    assert protect(memory.ctypes.data, memory.size, 0) == 0
+    assert protect(memory.ctypes.data + page, room, mmap.PROT_READ) == 0
+    return copy
+
+
+def check_fenced(model, feeds, **options):
+    compiled = onnxc.compile(model, **options)
+    for feed in feeds:
+        expected = reference(model, feed)
+        for side in "start", "end":
+            outputs = compiled.run(None, {name: fenced(x, side) for name, x in feed.items()})
+            assert_same(outputs, expected)
+
+
+BODIES = {
+    "elementwise": "y = Mul(a, a)",
+    "transpose": "y = Transpose(a)",
+    "inner sum": "y = ReduceSum(a, inner)",
+    "outer sum": "y = ReduceSum(a, outer)",
+    "softmax": "y = Softmax(a)",
+    "concat": "y = Concat<axis=1>(a, a, a)",
+    "pad": "y = Pad(a, pads)",
+    "reverse": "y = Slice(a, inner_end, far, inner, inner_end)",
+    "running sum": "y = CumSum(a, axis)",
+    "product": "y = MatMul(a, b)",
+    "transposed product": "y = Gemm<transB=1>(a, a)",
+    "product of transposes": "y = Gemm<transA=1, transB=1>(b, a)",
+}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", BODIES)
+def test_operators(name, arch):
+    model = parse(
+        f"(float[m, k] a, float[k, n] b) => (float[?, ?] y) {{ {BODIES[name]} }}",
+        inner=[1],
+        outer=[0],
+        inner_end=[-1],
+        far=[-999],
+        pads=[1, 3, 2, 1],
+        axis=np.int64(0),
+    )
+    sizes = [(0, 3, 2), (2, 3, 0), (1, 1, 1), (5, 17, 3), (13, 37, 67), (70, 64, 129)]
+    if "product" in name:
+        sizes.append((2, 0, 3))
+    check_fenced(model, [{"a": floats(m, k), "b": floats(k, n)} for m, k, n in sizes], arch=arch)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("level", [2, 3])
+def test_networks(level, arch):
+    check_fenced(networks.convnet(), networks.convnet_feeds(), arch=arch, opt_level=level)
+    check_fenced(networks.encoder(), networks.encoder_feeds(), arch=arch, opt_level=level)
+    batches = [{"x": floats(rows, 30)} for rows in (0, 1, 5, 6, 7, 101)]
+    check_fenced(networks.perceptron(), batches, arch=arch, opt_level=level)
+
+
+def test_an_empty_batch():
+    images = onnxc.compile(networks.convnet())(floats(0, 3, 8, 8))
+    tokens = onnxc.compile(networks.encoder())(np.zeros((0, 4), np.int64), floats(0, 4))
+    assert (images.shape, tokens.shape) == ((0, 10), (0, 4, 40))
