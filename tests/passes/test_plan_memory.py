@@ -28,7 +28,9 @@ def test_live_buffers_never_overlap_at_any_size(network, level):
 def test_the_evaluator_follows_the_plan():
     model, feed = networks.encoder(), networks.encoder_feeds()[1]
     imported = import_model(model)
-    assert_same(imported.evaluate(feed, optimized(model, imported=imported)), reference(model, feed))
+    assert_same(
+        imported.evaluate(feed, optimized(model, imported=imported)), reference(model, feed)
+    )
 
 
 def test_reshapes_are_views_and_chains_run_in_place():
