@@ -9,12 +9,12 @@ from support import floats, parse
 
 def test_conv_batch_norm_residual_and_relu_are_one_kernel():
     model = parse(
-        """(float[n, 32, 5, 5] x, float[n, 32, 5, 5] skip) => (float[n, 32, 5, 5] y) {
+        """(float[2, 32, 5, 5] x, float[2, 32, 5, 5] skip) => (float[2, 32, 5, 5] y) {
             inner = Conv<pads=[1, 1, 1, 1]>(x, w)
             normal = BatchNormalization(inner, scale, shift, mean, variance)
             joined = Add(normal, skip)
             y = Relu(joined)
-        }""".replace("[n,", "[2,"),
+        }""",
         w=weights(32, 32, 3, 3),
         **networks.batch_norm(32),
     )
@@ -35,7 +35,11 @@ def test_a_convnet_keeps_one_layout():
 
 def test_matmul_bias_and_gelu_are_one_kernel():
     model = parse(
-        f"(float[n, 8] x) => (float[n, 24] y) {{ p = MatMul(x, w) b = Add(p, beta) {gelu('b', 'y')} }}",
+        f"""(float[n, 8] x) => (float[n, 24] y) {{
+            product = MatMul(x, w)
+            biased = Add(product, beta)
+            {gelu("biased", "y")}
+        }}""",
         w=floats(8, 24),
         **scalars(24),
     )

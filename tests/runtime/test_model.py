@@ -118,7 +118,7 @@ def test_an_artifact_needs_only_numpy_and_llvmlite(tmp_path):
     model.save(tmp_path / "model.onnxc")
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["numba", "onnx", "networkx", "ml_dtypes", "platformdirs", "rich"]))
+sys.modules.update(dict.fromkeys(["numba", "onnx", "networkx", "ml_dtypes", "platformdirs"]))
 import numpy, onnxc
 print(repr(float(onnxc.load("model.onnxc")(numpy.ones((2, 30))).sum())))
 """

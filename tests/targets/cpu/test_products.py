@@ -53,7 +53,7 @@ def test_convolutions(name, arch):
     groups = int(attributes.partition("group=")[2].split(",")[0] or 1)
     channels, attributes = shape[1] * groups, attributes and f"<{attributes}>"
     model = parse(
-        f"(float[n, {channels}, h, w] x) => (float[n, ?, ?, ?] y) {{ y = Conv{attributes}(x, k, b) }}",
+        f"(float[n, {channels}, h, w] x) => (float[] y) {{ y = Conv{attributes}(x, k, b) }}",
         k=weights(*shape),
         b=floats(shape[0]),
     )
