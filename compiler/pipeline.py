@@ -1,17 +1,25 @@
 """From an ONNX model to an artifact: import, run the passes, generate code."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+import onnx
 
 import onnxc
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.host import HostProgram
+from onnxc.dumps import Dump
 from onnxc.errors import TargetError
+from onnxc.frontend.examples import example_sizes
 from onnxc.frontend.importer import Imported, import_model
 from onnxc.frontend.protos import Source, read_model
 from onnxc.frontend.signature import Constants, Shapes
+from onnxc.frontend.summary import describe_example, summarize
+from onnxc.ir.costs import Costs
 from onnxc.ir.graph import Graph
 from onnxc.passes.order import HIGHEST_LEVEL, selected_passes
 from onnxc.runtime.artifact import Artifact
@@ -21,6 +29,7 @@ from onnxc.targets.cpu.objects import Compiler
 from onnxc.targets.cpu.schedule import schedule
 
 Progress = Callable[[str, int, int], None]  # what is being done, and how much of how much is done
+Watcher = Callable[[Imported, "Stage"], None]  # sees each stage before the next is made
 
 
 def compile(
@@ -32,6 +41,8 @@ def compile(
     disable_passes: Iterable[str] = (),
     shapes: Shapes | None = None,
     constants: Constants | None = None,
+    extra_outputs: Iterable[str] = (),
+    dump_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
@@ -42,10 +53,14 @@ def compile(
         disable_passes: The names of passes to leave out.
         shapes: Fixed shapes for inputs, by name.
         constants: Fixed values for inputs, by name, or "initializers" for all that have a default.
+        extra_outputs: The ONNX names of more tensors to return, after the model's outputs.
+        dump_dir: A folder for the IR after every pass, the kernels' code and the memory plan.
         threads: The most threads that one call uses. By default, one for each core.
     """
     thread_count(threads)
-    options = Options(target, arch, opt_level, disable_passes, shapes, constants)
+    options = Options(
+        target, arch, opt_level, disable_passes, shapes, constants, extra_outputs, dump_dir
+    )
     return Model(build(source, options).artifact, threads)
 
 
@@ -57,6 +72,8 @@ class Options:
     disable_passes: Iterable[str] = ()
     shapes: Shapes | None = None
     constants: Constants | None = None
+    extra_outputs: Iterable[str] = ()
+    dump_dir: str | os.PathLike[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,30 +97,63 @@ class Build:
     compiled: int
 
 
-def build(source: Source, options: Options, progress: Progress = lambda *_: None) -> Build:
+def build(
+    source: Source,
+    options: Options,
+    progress: Progress = lambda *_: None,
+    watch: Watcher = lambda *_: None,
+) -> Build:
     if options.target != "cpu":
         raise TargetError(f"unknown target {options.target!r}: choose cpu")
     arch = find_arch(options.arch)
     passes = selected_passes(options.opt_level, options.disable_passes)
     progress("import", 0, len(passes) + 1)
     start = time.perf_counter()
-    imported = import_model(read_model(source), options.shapes, options.constants)
-    stages = [Stage("import", imported.graph, time.perf_counter() - start)]
+    dump = None if options.dump_dir is None else Dump(options.dump_dir)
+    model = read_model(source)
+    imported = import_model(model, options.shapes, options.constants, options.extra_outputs)
+    stages: list[Stage] = []
+
+    def reach(name: str, graph: Graph, start: float) -> None:
+        stages.append(Stage(name, graph, time.perf_counter() - start))
+        if dump:
+            dump.graph(name, graph)
+        watch(imported, stages[-1])
+
+    reach("import", imported.graph, start)
     for entry in passes:
         progress(entry.name, len(stages), len(passes) + 1)
         start = time.perf_counter()
-        graph = entry(stages[-1].graph, arch.machine)
-        stages.append(Stage(entry.name, graph, time.perf_counter() - start))
+        reach(entry.name, entry(stages[-1].graph, arch.machine), start)
 
+    progress("kernels", 0, 1)
     shapes = [entry.shape for entry in imported.inputs]
     program = HostProgram(stages[-1].graph, shapes, partial(schedule, machine=arch.machine))
     cache = Cache()
+    if dump:
+        dump.memory_plan(stages[-1].graph)
+        _dump_code(dump, program, Compiler(arch, cache))
     objects = _objects(program, Compiler(arch, cache), progress)
     if cache.misses:
         cache.trim()
-    return Build(
-        imported, stages, arch, program, _artifact(imported, arch, program, objects), cache.misses
-    )
+    notes = _notes(model, imported, stages[-1].graph)
+    artifact = _artifact(imported, arch, program, objects, notes)
+    return Build(imported, stages, arch, program, artifact, cache.misses)
+
+
+def _dump_code(dump: Dump, program: HostProgram, compiler: Compiler) -> None:
+    dump.write("host", {"ll": program.source})
+    for function in dict.fromkeys(step.kernel.function for step in program.steps):
+        steps = (step for step in program.steps if step.kernel.function == function)
+        users = "".join(f"# {', '.join(map(str, step.node.origins))}\n" for step in steps)
+        listing, assembly = compiler.listings(compiler.lowered(function))
+        dump.write(function.symbol, {"py": users + function.source, "ll": listing, "s": assembly})
+
+
+def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:
+    sizes = example_sizes(imported)
+    example = describe_example(imported, sizes) | {"arena_bytes": Costs(sizes).arena_bytes(planned)}
+    return {"onnxc": onnxc.__version__, "model": summarize(model), "example": example}
 
 
 def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> list[bytes]:
@@ -122,7 +172,11 @@ def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> li
 
 
 def _artifact(
-    imported: Imported, arch: Arch, program: HostProgram, objects: list[bytes]
+    imported: Imported,
+    arch: Arch,
+    program: HostProgram,
+    objects: list[bytes],
+    notes: dict[str, Any],
 ) -> Artifact:
     defaults = {
         entry.name: (program.weights.offset(entry.default), entry.default.shape)
@@ -143,7 +197,7 @@ def _artifact(
         defaults=defaults,
         slots=program.slots,
         failures=program.failures,
-        notes={"onnxc": onnxc.__version__, "steps": steps},
+        notes=notes | {"steps": steps},
         objects=objects,
         weights=program.weights.block(),
     )

@@ -49,6 +49,12 @@ def _compile_flags(
             help="Fix an input's value, as JSON or a .npy file. Or just: initializers.",
         ),
     ] = None,
+    extra_output: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")
+    ] = None,
+    dump_dir: Annotated[
+        Path | None, Option(help="Write the IR of every pass, and the kernels' code, here.")
+    ] = None,
 ) -> CompileFlags:
     flags = {
         "target": target,
@@ -57,6 +63,8 @@ def _compile_flags(
         "disable_passes": disable_pass,
         "shapes": shape and parse_shapes(shape),
         "constants": constant and _parse_constants(constant),
+        "extra_outputs": extra_output,
+        "dump_dir": dump_dir,
     }
     return {name: value for name, value in flags.items() if value is not None}
 

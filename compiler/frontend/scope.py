@@ -38,8 +38,10 @@ class Scope:
     def define_constants(self, arrays: Mapping[str, Array]) -> None:
         self.tensors.update({name: Tensor(Value.constant(a, name)) for name, a in arrays.items()})
 
-    def trace(self, graph: onnx.GraphProto) -> list[Tensor]:
-        return self._trace(graph.node, [info.name for info in graph.output])
+    def trace(
+        self, graph: onnx.GraphProto, outputs: Sequence[onnx.ValueInfoProto] = ()
+    ) -> list[Tensor]:
+        return self._trace(graph.node, [info.name for info in outputs or graph.output])
 
     def _trace(self, listed: Sequence[NodeProto], outputs: Sequence[str]) -> list[Tensor]:
         builder, position = current(), 0

@@ -1,7 +1,7 @@
 """A model's inputs: their declared types, and the user's pins on their shapes and values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,17 @@ _FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """Each dynamic axis has a symbol of its own. `declared` keeps the model's names for them."""
+    """Each dynamic axis has a symbol of its own. `declared` keeps the model's names for them.
+
+    `pinned` has the sizes that the user gave to named axes.
+    """
 
     name: str
     dtype: DType
     shape: Shape
     declared: tuple[int | str | None, ...]
     default: Array | None = None
+    pinned: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def symbols(self) -> dict[int, Symbol]:
@@ -88,7 +92,9 @@ def read_inputs(
             else:
                 shape.append(Symbol(f"n{count}", f"axis {axis} of input {name!r}").dim)
                 count += 1
-        inputs.append(Input(name, dtype, tuple(shape), axes, default))
+        pairs = zip(declared_shape(info) or (), axes)
+        named = {old: new for old, new in pairs if isinstance(old, str) and isinstance(new, int)}
+        inputs.append(Input(name, dtype, tuple(shape), axes, default, named))
     return inputs, pinned
 
 
