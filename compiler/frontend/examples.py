@@ -64,7 +64,7 @@ def index_limits(graph: Graph, sizes: Symbols) -> dict[str, int]:
     for node in graph.walk() if sources else ():
         if sources.keys().isdisjoint(node.inputs):
             continue
-        if isinstance(node.op, Map) and (access := _moved(node.op.body)):
+        if isinstance(node.op, Map) and (access := _moved(node.op.body)) is not None:
             sources[node.output] = sources.get(access.source, [])
         for extent, value in _indexed(node.op.exprs()):
             if isinstance(extent, int) or extent.variables <= sizes.keys():
