@@ -1,0 +1,39 @@
+import pytest
+
+import onnxc
+from onnxc.pipeline import Options, build
+from onnxc.tools.feeds import feed_for_artifact, shapes_of
+
+from support import floats, parse
+
+DECODER = parse(
+    """(int32[batch, new] ids, float[batch, past, 4] cache, int64[batch, total] mask)
+            => (float[batch, total, 4] y) <int64[1] last = {-1}> {
+        wide = Cast<to = 7>(ids)
+        rows = Gather(table, wide)
+        all = Concat<axis = 1>(cache, rows)
+        weights = Cast<to = 1>(mask)
+        column = Unsqueeze(weights, last)
+        y = Mul(all, column)
+    }""",
+    table=floats(7, 4),
+)
+
+
+def test_generated_inputs_are_valid_and_seeded():
+    artifact = build(DECODER, Options()).artifact
+    feed = feed_for_artifact(artifact)
+    assert shapes_of(feed) == {"ids": [1, 64], "cache": [1, 64, 4], "mask": [1, 128]}
+    assert set(feed["ids"].flat) == set(range(7))
+    assert feed["mask"].all()
+    assert (feed["cache"] == feed_for_artifact(artifact)["cache"]).all()
+    assert onnxc.Model(artifact)(**feed).shape == (1, 128, 4)
+
+
+def test_a_pinned_size_holds_for_the_axes_of_its_name():
+    artifact = build(DECODER, Options(shapes={"ids": (3, 1)})).artifact
+    expected = {"ids": [3, 1], "cache": [3, 64, 4], "mask": [3, 65]}
+    assert shapes_of(feed_for_artifact(artifact)) == expected
+    assert feed_for_artifact(artifact, {"cache": (None, 5, 4)})["cache"].shape == (3, 5, 4)
+    with pytest.raises(onnxc.InputError, match="cannot be"):
+        feed_for_artifact(artifact, {"cache": (3, 5, 5)})
