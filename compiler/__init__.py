@@ -11,6 +11,7 @@ from onnxc.errors import ArtifactError, Error, InputError, ModelError, TargetErr
 if TYPE_CHECKING:
     from onnxc.pipeline import compile
     from onnxc.runtime.model import Model, load
+    from onnxc.tools.verification.verdict import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,12 +24,14 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "load",
+    "verify",
 ]
 
 _HOMES = {
     "Model": "onnxc.runtime.model",
     "compile": "onnxc.pipeline",
     "load": "onnxc.runtime.model",
+    "verify": "onnxc.tools.verification.verdict",
 }
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,13 @@ class Options:
     constants: Constants | None = None
     extra_outputs: Iterable[str] = ()
     dump_dir: str | os.PathLike[str] | None = None
+
+    def without(self, name: str) -> "Options":
+        """Return the options with one more pass turned off."""
+        disabled = self.disable_passes
+        return replace(
+            self, disable_passes=[*([disabled] if isinstance(disabled, str) else disabled), name]
+        )
 
 
 @dataclass(frozen=True)

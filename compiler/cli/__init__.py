@@ -18,6 +18,7 @@ from onnxc.cli import terminal
 COMMANDS = (
     "compile",
     "run",
+    "verify",
     "cache",
 )
 MISTAKE = 2  # the exit status, as for a wrong flag; 1 means that results differ

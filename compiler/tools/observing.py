@@ -1,0 +1,46 @@
+"""Run a compiled model with a Python function called after each kernel."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.model import Model
+from onnxc.runtime.workspace import Workspace
+
+Words = Any  # a ctypes pointer to the kernel's arguments, laid out as `Kernel` says
+KernelObserver = Callable[[int, Words], None]
+
+_Service = ctypes.CFUNCTYPE(
+    ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+)
+
+
+class ObservedModel(Model):
+    """The observer gets the number of the step. What it raises ends the call."""
+
+    def __init__(self, artifact: Artifact, threads: int | None, observer: KernelObserver) -> None:
+        super().__init__(artifact, threads)
+        self._raised: list[BaseException] = []
+
+        def observe(call: int, step: int, words: Words) -> bool:
+            try:
+                observer(step, words)
+            except BaseException as error:  # it cannot pass through native code
+                self._raised.append(error)
+                return True
+            return False
+
+        self._service = _Service(observe)
+
+    def _workspace(self) -> Workspace:
+        workspace = super()._workspace()
+        workspace.call.observe = ctypes.cast(self._service, ctypes.c_void_p)
+        return workspace
+
+    def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
+        try:
+            return super()._recover(workspace, status, arrays)
+        finally:
+            if self._raised:
+                raise self._raised.pop() from None

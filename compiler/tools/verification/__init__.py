@@ -1,0 +1,1 @@
+"""Find the stage of compilation that changes a model's results."""

@@ -1,0 +1,157 @@
+"""`onnxc.verify`, and what it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxc.frontend.protos import Source, read_model
+from onnxc.frontend.writer import save_model
+from onnxc.ir.dtypes import is_float
+from onnxc.passes.order import selected_passes
+from onnxc.pipeline import Options, Progress
+from onnxc.runtime.model import thread_count
+from onnxc.tools.arrays import write_arrays
+from onnxc.tools.feeds import describe_shapes, shapes_of
+from onnxc.tools.verification.reducer import Reducer
+from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial
+from onnxc.tools.wording import counted, listed, printable
+
+Folder = str | os.PathLike[str]
+
+
+def verify(
+    source: Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    reproducer_dir: Folder | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Verification:
+    """Check that every pass, and then the compiled code, gives the results of the stage before.
+
+    The result is true if all agree, and prints as a report. Otherwise it has the `stage` that went
+    wrong, the first wrong `tensor`, the names of its ONNX `nodes`, the relative `error`, and the
+    command-line `flag` that avoids the fault, if one does.
+
+    Args:
+        inputs: Arrays by input name. By default, valid ones are generated.
+        reproducer_dir: Where to write `model.onnx` and `inputs.npz`, cut down to show the fault.
+        options: As for `compile`.
+    """
+    return investigate(source, inputs, Options(**options), threads, reproducer_dir)
+
+
+@dataclass(frozen=True)
+class Verification:
+    stage: str | None = None
+    tensor: str | None = None
+    nodes: tuple[str, ...] = ()
+    error: float = 0
+    flag: str | None = None
+    _lines: tuple[str, ...] = field(default=(), repr=False)
+
+    def __bool__(self) -> bool:
+        return self.stage is None
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines))
+
+
+def investigate(
+    source: Source,
+    inputs: Mapping[str, Any] | None,
+    options: Options,
+    threads: int | None,
+    reproducer_dir: Folder | None,
+    progress: Progress = lambda *_: None,
+) -> Verification:
+    thread_count(threads)
+    whole = Trial(read_model(source), options, inputs, threads).run(progress)
+    lines = [*_table(whole), "", *whole.remarks, *_not_finite(whole)]
+    if inputs is None:
+        lines[:0] = [f"Generated inputs: {describe_shapes(shapes_of(whole.feed))}", ""]
+    if whole.fault is None:
+        drift = max(outcome.drift for outcome in whole.outcomes)
+        return Verification(error=drift, _lines=(*lines, "All stages agree."))
+
+    stage = whole.outcomes[-1].stage
+    small = Reducer(whole, progress).reduce(whole.fault)
+    fault = (small or whole).fault or whole.fault
+    progress("looking for a way around it", 0, 1)
+    flag = None if stage == IMPORT else _remedy(whole, small)
+    origins = listed(map(str, fault.origins), 6)
+    facts = {
+        "tensor": fault.tensor and repr(fault.tensor),
+        "made by": origins,
+        "error": f"{fault.gap.error:.2g}: " * bool(np.isfinite(fault.gap.error)) + fault.gap.detail,
+        "avoid it with": flag or "no flag avoids it",
+        "reproducer": small and reproducer_dir is not None and _save(small, Path(reproducer_dir)),
+    }
+    subject = {IMPORT: "The import differs from ONNX Runtime.", KERNELS: "A kernel is wrong."}
+    lines.append(subject.get(stage, f"The pass {stage} is wrong."))
+    lines += [f"  {title:14} {fact}" for title, fact in facts.items() if fact]
+    nodes = tuple(origin.name or origin.output for origin in fault.origins)
+    return Verification(stage, fault.tensor, nodes, fault.gap.error, flag, tuple(lines))
+
+
+def _table(trial: Trial) -> Iterator[str]:
+    def verdict(outcome: Outcome) -> str:
+        if outcome.fault or not outcome.compared:
+            return "DIFFERS" if outcome.fault else "not compared"
+        return "agrees with ONNX Runtime" if outcome.stage == IMPORT else "agrees"
+
+    width = max(len(outcome.stage) for outcome in trial.outcomes)
+    yield f"{'stage':{width}}  {'tensors':>7}  {'drift':>7}"
+    for outcome in trial.outcomes:
+        drift = f"{outcome.drift:.1e}" if outcome.drift else "0"
+        yield f"{outcome.stage:{width}}  {outcome.compared:7,}  {drift:>7}  {verdict(outcome)}"
+
+
+def _not_finite(trial: Trial) -> Iterator[str]:
+    """These are no faults, as masks use -inf. But a user who hunts a NaN wants its source."""
+    assert trial.first is not None
+    makers, computed = trial.first.makers, trial.first.computed
+    arrays = {f"the input {name!r}": array for name, array in trial.feed.items()}
+    arrays |= {
+        f"{key!r}, from the {makers[key].origins[-1]}": computed[key]
+        for key in makers
+        if isinstance(key, str)
+    }
+    floats = {k: x for k, x in arrays.items() if isinstance(x, np.ndarray) and is_float(x.dtype)}
+    for noun, test in ("NaN", np.isnan), ("infinity", np.isinf):
+        if place := next((place for place, array in floats.items() if test(array).any()), None):
+            yield f"The first {noun} is in {place}."
+
+
+def _remedy(whole: Trial, small: Trial | None) -> str | None:
+    """Return a flag that was tried, and made every stage agree."""
+    stage = whole.outcomes[-1].stage
+    passes = selected_passes(whole.options.opt_level, whole.options.disable_passes)
+    names = dict.fromkeys(entry.name for entry in reversed(passes) if entry.level)
+    if stage in names:
+        return f"--disable-pass {stage}" if _agrees(small or whole, without=stage) else None
+    # Anything else may only move the fault, so it has to cure the whole model as well.
+    trials = [trial for trial in (small, whole) if trial]
+    may_race = stage == KERNELS and thread_count(whole.threads) > 1
+    if may_race and all(_agrees(replace(trial, threads=1)) for trial in trials):
+        return "--threads 1"
+    cures = (name for name in names if all(_agrees(trial, without=name) for trial in trials))
+    return next((f"--disable-pass {name}" for name in cures), None)
+
+
+def _agrees(trial: Trial, without: str | None = None) -> bool:
+    options = replace(trial.options.without(without) if without else trial.options, dump_dir=None)
+    return not replace(trial, options=options, last=None, with_peer=False).run().fault
+
+
+def _save(trial: Trial, folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_model(trial.model, model := folder / "model.onnx")
+    write_arrays(inputs := folder / "inputs.npz", trial.feed)
+    return f"{model} ({counted(len(trial.model.graph.node), 'node')}) with --inputs {inputs}"
