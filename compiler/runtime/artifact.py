@@ -74,20 +74,10 @@ class Artifact:
         yield self.weights.data
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Replace the file in one step, so that processes which have it open are undisturbed."""
-        target = os.path.realpath(path)
-        draft = os.path.join(os.path.dirname(target), f".onnxc-{os.urandom(8).hex()}.tmp")
         try:
-            with open(draft, "xb") as file:
-                file.writelines(self.chunks())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
+            system.replace_file(path, self.chunks())
         except OSError as error:
             raise ArtifactError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:

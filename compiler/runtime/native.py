@@ -45,7 +45,6 @@ class Library:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
     return _immortal(llvm.create_lljit_compiler(suppress_errors=True))
 
 

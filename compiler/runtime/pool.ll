@@ -1,4 +1,4 @@
-; The thread pool: one for all models.
+; The thread pool: one for all models. Its functions are weak, so exported models share it too.
 ;
 ; A job's tasks are dealt out in equal ranges, so that a thread meets the same data from one kernel
 ; to the next. A thread claims from the front of its own range, and then from the back of the
@@ -26,7 +26,7 @@ declare i32 @sched_yield()
 declare ptr @memset(ptr, i32, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 
-define i32 @onnxc_parallel_for(ptr %call, ptr %kernel, ptr %arguments, i64 %tasks) {
+define weak i32 @onnxc_parallel_for(ptr %call, ptr %kernel, ptr %arguments, i64 %tasks) {
 entry:
   %threads.at = getelementptr i64, ptr %call, i64 1
   %allowed = load i64, ptr %threads.at
@@ -92,7 +92,7 @@ done:
 }
 
 ; A forked child has none of its parent's threads.
-define void @onnxc_forget_workers() {
+define weak void @onnxc_forget_workers() {
   call ptr @memset(ptr @workers, i32 0, i64 65536)
   store i64 0, ptr @started
   store i32 0, ptr @busy

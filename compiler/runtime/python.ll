@@ -8,7 +8,7 @@
   i64, i64, ptr, ptr,        ; 3 input count, 4 output count, 5 ports, 6 tensors: inputs first
   ptr, i64,                  ; 7 slots, 8 their count
   i64,                       ; 9 the size of an object's header, which ends with its type
-  i64, ptr, i64              ; 10 calls made, 11 saved thread state, 12 when signals were checked
+  i64, ptr, i64              ; 10 when signals were checked, 11 saved thread state, 12 for slots.ll
 }
 ; What follows the header of a NumPy array: data, rank, shape, strides, base, dtype, flags.
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
@@ -54,7 +54,11 @@ run:
   br i1 %is_fine, label %collect, label %failed
 collect:
   %list = call ptr @take_outputs(ptr %binding, i64 %count)
-  call void @trim_now_and_then(ptr %binding)
+  %slots.at = getelementptr %Binding, ptr %binding, i32 0, i32 7
+  %slot_count.at = getelementptr %Binding, ptr %binding, i32 0, i32 8
+  %slots = load ptr, ptr %slots.at
+  %slot_count = load i64, ptr %slot_count.at
+  call void @onnxc_finish(ptr %slots, i64 %slot_count)
   ret ptr %list
 failed:
   %error = call ptr @PyErr_Occurred()
@@ -75,7 +79,7 @@ entry:
   %state.at = getelementptr ptr, ptr %call, i64 4
   %slots = load ptr, ptr %state.at
   %binding = getelementptr %Binding, ptr %slots, i64 -1
-  %checked.at = getelementptr %Binding, ptr %binding, i32 0, i32 12
+  %checked.at = getelementptr %Binding, ptr %binding, i32 0, i32 10
   %checked = load i64, ptr %checked.at
   %now = call i64 @time(ptr null)
   %is_due = icmp ne i64 %now, %checked
@@ -206,26 +210,5 @@ fail:
 define internal void @free_capsule(ptr %capsule) {
   %block = call ptr @PyCapsule_GetPointer(ptr %capsule, ptr null)
   call void @free(ptr %block)
-  ret void
-}
-
-; So that one huge request does not hold its memory for ever.
-define internal void @trim_now_and_then(ptr %binding) {
-entry:
-  %calls.at = getelementptr %Binding, ptr %binding, i32 0, i32 10
-  %before = load i64, ptr %calls.at
-  %calls = add i64 %before, 1
-  store i64 %calls, ptr %calls.at
-  %phase = and i64 %calls, 63
-  %is_due = icmp eq i64 %phase, 0
-  br i1 %is_due, label %trim, label %done
-trim:
-  %slots.at = getelementptr %Binding, ptr %binding, i32 0, i32 7
-  %count.at = getelementptr %Binding, ptr %binding, i32 0, i32 8
-  %slots = load ptr, ptr %slots.at
-  %count = load i64, ptr %count.at
-  call void @onnxc_trim(ptr %slots, i64 %count)
-  br label %done
-done:
   ret void
 }

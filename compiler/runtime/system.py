@@ -1,9 +1,11 @@
 """Everything that depends on the operating system or the processor."""
 
+import errno
 import math
 import mmap
 import os
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -36,25 +38,33 @@ def host_features() -> frozenset[str]:
 
 def spin_hint(triple: str) -> str:
     """Return the LLVM IR of `relax`, which a thread calls while it waits."""
-    instruction = "pause" if triple.startswith("x86_64") else "isb"
-    body = f'call void asm sideeffect "{instruction}", ""()\n  ret void'
-    return f"define internal void @relax() {{\n  {body}\n}}\n"
+    is_x86 = triple.startswith("x86_64")
+    name, kind, operand = ("x86.sse2.pause", "", "") if is_x86 else ("aarch64.isb", "i32", "15")
+    body = f"call void @llvm.{name}({kind} {operand})\n  ret void"
+    return f"declare void @llvm.{name}({kind})\ndefine internal void @relax() {{\n  {body}\n}}\n"
 
 
-def default_threads(root: Path = Path("/sys")) -> int:
+def default_threads(root: Path = Path("/")) -> int:
     """Return how many cores this process may keep busy. Hyper-threads of one core count once."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
-    group = root / "fs/cgroup"
-    limit = _read(group / "cpu.max") or " ".join(
-        _read(group / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
-    )
-    quota, period, *_ = [*limit.split(), "", ""]
-    if quota.isdigit() and period.isdigit():
-        return max(min(len(cores), math.ceil(int(quota) / int(period))), 1)
-    return len(cores)
+    return max(min([len(cores), *_quotas(root)]), 1)
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """Yield the limit, in cores, of each control group around this process, of either version."""
+    entries = _read(root / "proc/self/cgroup").splitlines()
+    own = [Path(entry.partition(":/")[2]) for entry in entries] or [Path()]
+    mount = root / "sys/fs/cgroup"
+    for group in {group for path in own for group in (path, *path.parents)}:
+        limit = _read(mount / group / "cpu.max") or " ".join(
+            _read(mount / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        )
+        quota, period, *_ = [*limit.split(), "", ""]
+        if quota.isdigit() and period.isdigit():
+            yield math.ceil(int(quota) / int(period))
 
 
 def _read(path: Path) -> str:
@@ -62,6 +72,25 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def replace_file(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
+    """Write a file in one step, so that processes which have the old one open are undisturbed."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise OSError(errno.EINVAL, "it is not a regular file", os.fspath(path))
+    draft = os.path.join(os.path.dirname(target), f".onnxc-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with suppress(OSError):
+                os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
