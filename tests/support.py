@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 from onnxc.frontend.importer import import_model
@@ -13,6 +14,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 onnxruntime.set_default_logger_severity(4)
+
+
+def require(is_present, what):
+    """Skip a test that needs something missing. CI installs everything, so there it fails."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def parse(text, opset=17, **weights):

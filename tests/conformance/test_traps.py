@@ -18,7 +18,10 @@ CASES = sorted(Path(__file__).with_name("traps").glob("*.onnxtxt"))
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_trap(case, engine):
-    run = ENGINES[engine](onnx.parser.parse_model(case.read_text(encoding="utf-8")))
+    check_trap(case, ENGINES[engine](onnx.parser.parse_model(case.read_text(encoding="utf-8"))))
+
+
+def check_trap(case, run):
     with np.load(case.with_suffix(".npz")) as file:
         data = dict(file)
 

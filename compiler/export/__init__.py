@@ -1,0 +1,1 @@
+"""Turn an artifact into files for a C program, which runs the model without Python."""

@@ -1,0 +1,147 @@
+import ctypes
+import errno
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxc
+from onnxc.cli import main
+from onnxc.export.folder import c_name, export
+
+import networks
+from programs import Program, build
+from support import assert_same, floats, parse, reference, require
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["export", *map(str, arguments)])
+    return stop.value.code
+
+
+def exported(model, folder, name):
+    export(onnxc.compile(model)._artifact, folder, name)
+
+
+@pytest.mark.parametrize("arch", [None, "aarch64"])
+def test_a_c_program_gets_the_right_answers(tmp_path, arch):
+    model, feeds = networks.encoder(), networks.encoder_feeds()
+    for outputs, feed in zip(Program(model, tmp_path, arch).run(*feeds), feeds, strict=True):
+        assert_same(outputs, reference(model, feed))
+
+
+def test_failures_are_explained_and_defaults_are_used(tmp_path):
+    text = """(float[n, 3] x, int64[m] at, float[k, 3] bias) => (float[?, 3] y) {
+        ["100% {0}"] rows = Gather(x, at)
+        [sum] y = Add(rows, bias)
+    }"""
+    x, at = floats(4, 3), np.array([3, 0])
+    bad_index, bad_rank, bad_axis, clash, stored, given = Program(
+        parse(text, bias=floats(1, 3)), tmp_path
+    ).run(
+        {"x": x, "at": at + 1},
+        {"x": x[0], "at": at},
+        {"x": x.T.copy(), "at": at},
+        {"x": x, "at": at, "bias": floats(5, 3)},
+        {"x": x, "at": at},
+        {"x": x, "at": at, "bias": x[:2]},
+    )
+    assert "Gather node '100% {0}': an index is out of range" in bad_index
+    assert bad_rank == bad_axis and "expected 'x': float32[n, 3]" in bad_rank
+    assert "Add node 'sum'" in clash and "expected 1 or 2, got 5" in clash
+    assert_same([*stored, *given], [x[at] + floats(1, 3), x[at] + x[:2]])
+
+
+def test_the_example_runs_without_arguments_whatever_the_names(tmp_path):
+    model = parse("""(float[n, 30] x, int64 k, bool[2] on) => (float y, int64 j, float16[2] z) {
+        zero = Sub(x, x)  grown = Exp(zero)  y = ReduceMax<keepdims=0>(grown)
+        j = Sub(k, k)
+        off = Xor(on, on)  yes = Not(off)  z = Cast<to=10>(yes)
+    }""")
+    awkward = 'é */ "%n" ??/ \\'
+    model.graph.output[0].name = model.graph.node[2].output[0] = awkward
+    onnx.save(model, tmp_path / "2 é.onnx")
+    assert command(tmp_path / "2 é.onnx", "-o", tmp_path / "out") == 0
+    printed = subprocess.check_output(build(tmp_path / "out", "main.c", "model_2.o"), text=True)
+    assert printed.splitlines() == [f"{awkward} []: 1", "j []: 0", "z [2]: 0x3c00 0x3c00"]
+
+
+TWO_MODELS = """
+#define _POSIX_C_SOURCE 200809L
+#include <dirent.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include "grow.h"
+#include "negate.h"
+
+static float start[100000] = {1};
+
+static int threads(void) {
+    int count = -2;
+    DIR *tasks = opendir("/proc/self/task");
+    while (readdir(tasks)) count++;
+    return count;
+}
+
+int main(void) {
+    grow_context *grow = grow_open("grow.weights", 2);
+    negate_context *negate = negate_open("negate.weights", 2);
+    onnxc_tensor x = {start, 1, (int64_t[]){100000}}, y;
+    for (int step = 0; step < 3; step++)
+        if (grow_run(grow, &x, &x)) return 1;
+    if (fork()) wait(NULL);
+    if (negate_run(negate, &x, &y)) return 1;
+    printf("%d %g %d\\n", (int)y.shape[0], ((const float *)y.data)[700000], threads());
+    grow_close(grow);
+    negate_close(negate);
+}
+"""
+
+
+def test_models_share_a_pool_survive_a_fork_and_take_their_own_outputs(tmp_path):
+    grow = "(float[n] x) => (float[m] y) { twice = Add(x, x)  y = Concat<axis=0>(x, twice) }"
+    exported(parse(grow), tmp_path, "grow")
+    exported(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path, "negate")
+    (tmp_path / "both.c").write_text(TWO_MODELS)
+    program = build(tmp_path, "both.c", "grow.o", "negate.o")
+    assert subprocess.check_output(program, cwd=tmp_path, text=True) == "800000 -8 2\n" * 2
+
+
+def test_a_library_from_an_artifact_refuses_other_weights(tmp_path):
+    require(shutil.which("cc"), "a C compiler")
+    onnxc.compile(networks.perceptron()).save(tmp_path / "net.onnxc")
+    assert command(tmp_path / "net.onnxc", "-o", tmp_path, "--shared") == 0
+    library = ctypes.CDLL(tmp_path / "libnet.so", use_errno=True)
+    library.net_open.restype = ctypes.c_void_p
+    assert not hasattr(library, "onnxc_run")
+
+    weights = (tmp_path / "net.weights").read_bytes()
+    (tmp_path / "short").write_bytes(weights[:100])
+    (tmp_path / "other").write_bytes(weights[::-1])
+    for name, reason in ("short", errno.EINVAL), ("other", errno.EINVAL), ("none", errno.ENOENT):
+        assert not library.net_open(os.fsencode(tmp_path / name), 1)
+        assert ctypes.get_errno() == reason
+    context = library.net_open(os.fsencode(tmp_path / "net.weights"), 0)
+    assert context
+    library.net_close(ctypes.c_void_p(context))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--name", "a-b"], "try 'a_b'"), (["--shared"], "environment variable CC")],
+)
+def test_mistakes(tmp_path, capsys, monkeypatch, flags, message):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    onnx.save(networks.perceptron(), tmp_path / "net.onnx")
+    assert command(tmp_path / "net.onnx", "-o", tmp_path, *flags) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_names_for_c():
+    names = map(c_name, ["resnet50", "my model.v2", "", "onnxc", "3d"])
+    assert list(names) == ["resnet50", "my_model_v2", "model", "model_onnxc", "model_3d"]
