@@ -18,11 +18,8 @@ from onnxc.cli import terminal
 COMMANDS = (
     "compile",
     "run",
-<<<<<<< Updated upstream
     "verify",
-=======
     "export",
->>>>>>> Stashed changes
     "cache",
 )
 MISTAKE = 2  # the exit status, as for a wrong flag; 1 means that results differ
