@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxc.codegen.assembler import SIZE_FUNCTIONS, Assembler
+from onnxc.codegen.host_steps import call_step, without_final_steps
 from onnxc.codegen.kernel import THREADS, Kernel
 from onnxc.codegen.weights import Weights
 from onnxc.ir import dims
@@ -14,9 +15,10 @@ from onnxc.ir.dims import Shape, Size, Symbol
 from onnxc.ir.graph import Check, Graph, Node
 from onnxc.ir.memory import ALIGNMENT
 from onnxc.ir.polynomial import as_atom
-from onnxc.ir.primitives import Bind, Entropy, If, Loop, View
+from onnxc.ir.primitives import Bind, Entropy, Host, If, Loop, View
 from onnxc.ir.values import Value
 from onnxc.runtime.abi import ENTRY, Call, Status
+from onnxc.runtime.steps import HostStep
 
 Schedule = Callable[[Node, Mapping[Value, Value]], Kernel]
 
@@ -103,6 +105,8 @@ class HostProgram:
         self.weights = Weights()
         self.failures: list[str] = []
         self.steps: list[Step] = []
+        self.host_steps: list[HostStep] = []
+        graph, self.final_steps = without_final_steps(graph)
         self.slots = len(graph.outputs)
         self._schedule = schedule
         self._code = Assembler()
@@ -167,8 +171,9 @@ class HostProgram:
         code.leave_if(code.value(f"icmp eq ptr {memory}, null"), Status.OUT_OF_MEMORY.name)
         return memory
 
-    def _copy(self, target: str, value: Value) -> None:
-        operands = f"ptr {target}, ptr {self._address(value)}, i64 {self._code.size(value.nbytes)}"
+    def _copy(self, target: str, value: Value, source: str | None = None) -> None:
+        source = source or self._address(value)
+        operands = f"ptr {target}, ptr {source}, i64 {self._code.size(value.nbytes)}"
         self._code.line(f"call void @llvm.memcpy.p0.p0.i64({operands}, i1 false)")
 
     def _require(self, holds: str, message: str, *details: str) -> None:
@@ -202,6 +207,7 @@ class HostProgram:
         slots = dict(zip(graph.outputs, output_slots, strict=True))
         arenas: dict[int, str] = {}
         for node in graph:
+            results = self._ask_python(node)  # first, since that decides the outputs' sizes
             for value in node.outputs:
                 if value in slots:
                     code.known[value] = self._reserve(slots[value], code.size(value.nbytes))
@@ -210,6 +216,8 @@ class HostProgram:
                         size = code.size(plan.arenas[place.arena])
                         arenas[place.arena] = self._reserve(self._new_slots(), size)
                     code.known[value] = self._offset(arenas[place.arena], place.offset)
+            for value, result in zip(node.outputs, results):
+                self._copy(self._address(value), value, result)
             self._node(node, {v: plan.overwrites[v] for v in node.outputs if v in plan.overwrites})
             if node.op.binds():
                 self._run_checks()
@@ -228,8 +236,14 @@ class HostProgram:
             self._if(op, node.outputs)
         elif isinstance(op, Loop):
             self._loop(op, node.outputs)
-        else:
+        elif not isinstance(op, Host):
             self._launch(node, self._schedule(node, overwrites))
+
+    def _ask_python(self, node: Node) -> list[str]:
+        if not isinstance(node.op, Host):
+            return []
+        self.host_steps.append(node.op.step)
+        return call_step(self._code, len(self.host_steps) - 1, node.op, node.outputs, self._address)
 
     def _launch(self, node: Node, kernel: Kernel) -> None:
         code = self._code

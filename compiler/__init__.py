@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from onnxc.errors import ArtifactError, Error, InputError, ModelError, TargetError, UnsupportedError
 
 if TYPE_CHECKING:
+    from onnxc import backend
     from onnxc.pipeline import compile
+    from onnxc.runtime.custom import custom_op
     from onnxc.runtime.model import Model, load
     from onnxc.tools.verification.verdict import verify
 
@@ -22,7 +24,9 @@ __all__ = [
     "ModelError",
     "TargetError",
     "UnsupportedError",
+    "backend",
     "compile",
+    "custom_op",
     "load",
     "verify",
 ]
@@ -30,12 +34,15 @@ __all__ = [
 _HOMES = {
     "Model": "onnxc.runtime.model",
     "compile": "onnxc.pipeline",
+    "custom_op": "onnxc.runtime.custom",
     "load": "onnxc.runtime.model",
     "verify": "onnxc.tools.verification.verdict",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module("onnxc.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxc' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,15 +16,20 @@ from onnxc.codegen.host import HostProgram
 from onnxc.dumps import Dump
 from onnxc.errors import TargetError
 from onnxc.frontend.examples import example_sizes
-from onnxc.frontend.importer import Imported, import_model
+from onnxc.frontend.importer import Imported, import_model, with_extra_outputs
+from onnxc.frontend.pins import NeedsPinsError
 from onnxc.frontend.protos import Source, read_model
-from onnxc.frontend.signature import Constants, Shapes
+from onnxc.frontend.signature import Constants, Shapes, read_interface, with_pins
 from onnxc.frontend.summary import describe_example, summarize
 from onnxc.ir.costs import Costs
 from onnxc.ir.graph import Graph
 from onnxc.passes.order import HIGHEST_LEVEL, selected_passes
 from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.handles import Table
 from onnxc.runtime.model import Model, thread_count
+from onnxc.runtime.steps import HostPart
+from onnxc.runtime.tensors import is_numeric
+from onnxc.specializing import SpecializingModel
 from onnxc.targets.cpu.arch import Arch, find_arch
 from onnxc.targets.cpu.objects import Compiler
 from onnxc.targets.cpu.schedule import schedule
@@ -61,7 +67,42 @@ def compile(
     options = Options(
         target, arch, opt_level, disable_passes, shapes, constants, extra_outputs, dump_dir
     )
-    return Model(build(source, options).artifact, threads)
+    return compile_model(source, options, threads)
+
+
+def compile_model(
+    source: Source, options: "Options", threads: int | None, progress: Progress = lambda *_: None
+) -> Model:
+    """Where no one graph serves every call, return a model that compiles as calls need it."""
+    model = read_model(source)
+    options = replace(
+        options,
+        disable_passes=_names(options.disable_passes),
+        extra_outputs=_names(options.extra_outputs),
+    )
+    try:
+        return Model(build(model, options, progress).artifact, threads)
+    except NeedsPinsError as need:
+        model, options = deepcopy((model, options))  # the caller may go on to change them
+        outputs = with_extra_outputs(model.graph, options.extra_outputs)
+        interface = read_interface(model, options.shapes or {}, options.constants or {}, outputs)
+        return SpecializingModel(partial(_variant, model, options, threads), interface, need)
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _variant(
+    model: onnx.ModelProto,
+    options: "Options",
+    threads: int | None,
+    shapes: Shapes,
+    constants: Mapping[str, Any],
+) -> Model:
+    pinned = with_pins(model, options.shapes or {}, options.constants or {}, shapes, constants)
+    options = replace(options, shapes=pinned[0], constants=pinned[1])
+    return Model(build(model, options).artifact, threads)
 
 
 @dataclass(frozen=True)
@@ -185,11 +226,15 @@ def _artifact(
     objects: list[bytes],
     notes: dict[str, Any],
 ) -> Artifact:
+    encode = Table(imported.strings).encode
     defaults = {
-        entry.name: (program.weights.offset(entry.default), entry.default.shape)
+        entry.name: (program.weights.offset(encode(entry.default, entry.info)), entry.default.shape)
         for entry in imported.inputs
         if entry.default is not None
     }
+    inputs = [entry.info for entry in imported.inputs]
+    is_native = not program.host_steps and all(map(is_numeric, [*inputs, *imported.outputs]))
+    host = HostPart(imported.strings, program.host_steps, program.final_steps)
     steps = [
         {"kernel": step.kernel.function.symbol, "nodes": list(map(vars, step.node.origins))}
         for step in program.steps
@@ -199,7 +244,7 @@ def _artifact(
         arch=arch.name,
         triple=arch.triple,
         features=arch.features,
-        inputs=[entry.info for entry in imported.inputs],
+        inputs=inputs,
         outputs=imported.outputs,
         defaults=defaults,
         slots=program.slots,
@@ -207,4 +252,5 @@ def _artifact(
         notes=notes | {"steps": steps},
         objects=objects,
         weights=program.weights.block(),
+        host=None if is_native else host.described(),
     )

@@ -54,6 +54,9 @@ def evaluate(model, feed):
 def assert_same(actual, expected, tolerance=2e-5):
     """Floats may differ by `tolerance` times the largest finite value. The rest must be equal."""
     for ours, theirs in zip(actual, expected, strict=True):
+        if not isinstance(theirs, np.ndarray):
+            _assert_same_container(ours, theirs, tolerance)
+            continue
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if "float" in theirs.dtype.name:
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
@@ -61,3 +64,13 @@ def assert_same(actual, expected, tolerance=2e-5):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
         else:
             np.testing.assert_array_equal(ours, theirs)
+
+
+def _assert_same_container(ours, theirs, tolerance):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        values = ([np.array([side[key] for key in theirs])] for side in (ours, theirs))
+        assert_same(*values, tolerance)
+    elif theirs is not None:
+        assert_same(ours, theirs, tolerance)

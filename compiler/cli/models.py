@@ -34,10 +34,13 @@ def build_model(path: Path, flags: CompileFlags) -> Build:
 def open_model(path: Path, flags: CompileFlags, threads: int | None) -> Model:
     """Load an artifact, or compile a model."""
     from onnxc.runtime.artifact import is_artifact
-    from onnxc.runtime.model import Model, load
+    from onnxc.runtime.model import load
 
     if not is_artifact(path) and path.suffix != ".onnxc":
-        return Model(build_model(path, flags).artifact, threads)
+        with terminal.progress_bar() as progress:
+            from onnxc.pipeline import Options, compile_model
+
+            return compile_model(path, Options(**flags), threads, progress)
     if flags:
         raise InputError(f"{str(path)!r} is already compiled, so it takes no {', '.join(flags)}")
     return load(path, threads)

@@ -68,6 +68,8 @@ def _c_compiler(artifact: Artifact) -> list[str]:
 
 
 def _require_standalone(artifact: Artifact) -> None:
+    if needs := artifact.python_needs():
+        raise UnsupportedError(f"the model needs Python for {', '.join(needs)}")
     place = system.platform_of(artifact.triple)
     if artifact.target != "cpu" or not place.endswith("linux"):
         raise UnsupportedError(

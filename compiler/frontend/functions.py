@@ -3,16 +3,21 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, NodeProto
 
 from onnxc.errors import ModelError, UnsupportedError
 from onnxc.frontend import protos
+from onnxc.frontend.kinds import kind_of, type_proto
 from onnxc.frontend.nodes import Renamer, identity, origin_of, walk
 from onnxc.frontend.registry import find_definition
 from onnxc.ir.tensor import Tensor
 
 _OPSET_KEY = "onnxc.opset"  # in the metadata of a node from a function, which has its own opsets
-_NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+NEWEST_OPSETS = {
+    "": onnx.defs.onnx_opset_version(),
+    "ai.onnx.ml": onnx.defs.onnx_ml_opset_version(),
+}
+_IMPLIED = {"com.microsoft": 1}  # ONNX Runtime's own tools often leave it out
 _DEEPEST_CALL = 100
 
 Key = tuple[str, str, str]
@@ -23,7 +28,7 @@ class Library:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.renamer = Renamer(model.graph)
-        self._opsets = _versions(model.opset_import)
+        self._opsets = _IMPLIED | _versions(model.opset_import)
         self._functions = {
             (protos.canonical_domain(f.domain), f.name, f.overload): f for f in model.functions
         }
@@ -34,11 +39,11 @@ class Library:
         opset = next(own, self._opsets.get(domain))
         if opset is None:
             raise ModelError(f"{origin_of(node)} is in the domain {domain!r}, which has no opset")
-        if opset > _NEWEST.get(domain, opset):
+        if opset > NEWEST_OPSETS.get(domain, opset):
             raise UnsupportedError(
                 f"the model uses opset {opset} of {domain or 'ai.onnx'}, but onnx"
-                f" {onnx.__version__} only knows those up to {_NEWEST[domain]}: upgrade onnx and"
-                " onnxc, or export the model for an older opset"
+                f" {onnx.__version__} only knows those up to {NEWEST_OPSETS[domain]}: upgrade"
+                " onnx and onnxc, or export the model for an older opset"
             )
         return opset
 
@@ -52,7 +57,10 @@ class Library:
                 missing.setdefault(f"{name} (opset {opset})", str(origin_of(node)))
         if missing:
             lines = "".join(f"\n  {name}, as in the {example}" for name, example in missing.items())
-            raise UnsupportedError(f"the model uses operators that onnxc lacks:{lines}")
+            raise UnsupportedError(
+                f"the model uses operators that onnxc lacks:{lines}\n"
+                "Register them with onnxc.custom_op."
+            )
 
     def _leaves(self, nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
         for node in nodes:
@@ -132,10 +140,7 @@ def _has_body(node: NodeProto, opset: int) -> bool:
 
 
 def _type_of(x: Tensor | None) -> onnx.TypeProto:
-    if x is None:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in x.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+    return onnx.TypeProto() if x is None else type_proto(kind_of(x))
 
 
 def _resolve_references(node: NodeProto, given: Mapping[str, AttributeProto]) -> None:

@@ -10,10 +10,13 @@ from typing import Any
 
 import onnx
 
-from onnxc.errors import InputError
+from onnxc.errors import InputError, UnsupportedError
 from onnxc.frontend import protos
 from onnxc.frontend.functions import Library
+from onnxc.frontend.kinds import Kind, as_kind, kind_of, literal
 from onnxc.frontend.nodes import defined_in, walk
+from onnxc.frontend.ops.sequences import UnknownRankError, container_constant
+from onnxc.frontend.pins import NeedsPinsError, Pins, sources_of
 from onnxc.frontend.scope import Scope
 from onnxc.frontend.signature import Constants, Input, Shapes, declared_shape, read_inputs
 from onnxc.ir.builder import Builder
@@ -22,8 +25,9 @@ from onnxc.ir.dtypes import Array
 from onnxc.ir.evaluator import Frame, Observer
 from onnxc.ir.graph import Check, Graph
 from onnxc.ir.polynomial import Atom
-from onnxc.ir.tensor import Tensor
+from onnxc.ir.tensor import NotConstantError, Tensor
 from onnxc.ir.values import Value
+from onnxc.runtime.handles import Table
 from onnxc.runtime.tensors import TensorInfo, converted
 
 _MOST_ROUNDS = 4
@@ -31,22 +35,33 @@ _MOST_ROUNDS = 4
 
 @dataclass(frozen=True)
 class Imported:
-    """A graph of operators, whose inputs and outputs correspond to those listed here."""
+    """A graph of operators, whose inputs and outputs correspond to those listed here.
+
+    `strings` are its string constants, by handle.
+    """
 
     graph: Graph
     inputs: Sequence[Input]
     outputs: Sequence[TensorInfo]
+    strings: Sequence[str]
 
     def evaluate(
         self, feed: Mapping[str, Any], graph: Graph | None = None, observer: Observer | None = None
-    ) -> list[Array]:
+    ) -> list[Any]:
         """Run the graph, or what passes have made of it, with NumPy."""
-        symbols, arrays = self.bind(feed)
-        return Frame(symbols, observer).run(graph or self.graph, arrays)
+        table = Table(self.strings)
+        symbols, arrays = self.bind(feed, table)
+        results = Frame(symbols, observer, table).run(graph or self.graph, arrays)
+        return list(map(table.decode, results, self.outputs))
 
-    def bind(self, feed: Mapping[str, Any]) -> tuple[dict[Atom, int], list[Array]]:
+    def bind(
+        self, feed: Mapping[str, Any], table: Table | None = None
+    ) -> tuple[dict[Atom, int], list[Array]]:
         """Return the sizes of the dynamic axes, and the graph's inputs."""
-        arrays = [converted(feed.get(x.name, x.default), x.info) for x in self.inputs]
+        encode = (table or Table(self.strings)).encode
+        arrays = [
+            encode(converted(feed.get(x.name, x.default), x.info), x.info) for x in self.inputs
+        ]
         symbols: dict[Atom, int] = {
             symbol: array.shape[axis]
             for entry, array in zip(self.inputs, arrays)
@@ -61,7 +76,7 @@ def import_model(
     constants: Constants | None = None,
     extra_outputs: Iterable[str] = (),
 ) -> Imported:
-    outputs = _with_extra_outputs(model.graph, extra_outputs)
+    outputs = with_extra_outputs(model.graph, extra_outputs)
     Library(model).require_definitions(model.graph.node)
     inputs, pinned = read_inputs(model, shapes or {}, constants or {})
     parameters = [symbol for entry in inputs for symbol in entry.symbols.values()]
@@ -77,18 +92,55 @@ def import_model(
         with Builder(parameters, merges).active() as builder:
             builder.checks.update(checks)
             values = [Value(x.dtype, tuple(map(builder.merged, x.shape)), x.name) for x in inputs]
-            scope = Scope(Library(model), ChainMap({value.name: Tensor(value) for value in values}))
-            scope.define_constants(weights | pinned)
-            results = scope.trace(model.graph, outputs)
+            scope = Scope(Library(model), ChainMap())
+            scope.define_constants(weights)
+            _define_inputs(scope, dict(zip(values, inputs)), pinned)
+            try:
+                results = scope.trace(model.graph, outputs)
+            except NotConstantError as error:
+                raise _asking_for_pins(error, dict(zip(values, inputs))) from None
             graph = builder.graph(values, [result.value for result in results])
         if builder.merges == merges:
             break
         merges = builder.merges
         checks = {check: None for check in graph.checks if check.symbols <= set(parameters)}
-    return Imported(graph, inputs, list(map(_output_info, outputs, graph.outputs)))
+    return Imported(graph, inputs, list(map(_output_info, outputs, results)), list(builder.strings))
 
 
-def _with_extra_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> list[onnx.ValueInfoProto]:
+def _define_inputs(
+    scope: Scope, inputs: Mapping[Value, Input], pinned: Mapping[str, tuple[Any, Kind]]
+) -> None:
+    for value, entry in inputs.items():
+        scope.tensors[entry.name] = as_kind(Tensor(value), entry.kind)
+        if entry.default is not None:
+            literal(entry.default)  # its strings are constants too
+    for name, (data, kind) in pinned.items():
+        if kind.containers:
+            scope.tensors[name] = container_constant(data, kind)
+        else:
+            scope.define_constants({name: data})
+
+
+def _asking_for_pins(error: NotConstantError, inputs: Mapping[Value, Input]) -> UnsupportedError:
+    if isinstance(error, UnknownRankError):
+        names = (x.name for x in inputs.values() if x.kind.containers and x.kind.shapes is None)
+        pins = Pins(axes=dict.fromkeys(names, frozenset()))
+    else:
+        values, symbols = sources_of(error.value)
+        axes = {
+            x.name: frozenset(axis for axis, symbol in x.symbols.items() if symbol in symbols)
+            for x in inputs.values()
+            if not symbols.isdisjoint(x.symbols.values())
+        }
+        # The length of a sequence or an optional can only be pinned with its value.
+        whole = (
+            x for v, x in inputs.items() if v in values or (x.kind.containers and x.name in axes)
+        )
+        pins = Pins(frozenset(x.name for x in whole), axes)
+    return UnsupportedError(str(error)) if pins == Pins() else NeedsPinsError(str(error), pins)
+
+
+def with_extra_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> list[onnx.ValueInfoProto]:
     outputs = list(graph.output)
     if not (wanted := [names] if isinstance(names, str) else list(names)):
         return outputs
@@ -108,11 +160,11 @@ def _advice(graph: onnx.GraphProto, name: str) -> str:
     return f": did you mean {' or '.join(map(repr, choices))}?" if choices else ""
 
 
-def _output_info(info: onnx.ValueInfoProto, value: Value) -> TensorInfo:
+def _output_info(info: onnx.ValueInfoProto, value: Tensor) -> TensorInfo:
     declared = declared_shape(info) or ()
     names = declared if len(declared) == len(value.shape) else [None] * len(value.shape)
     shape = (
         size if isinstance(size, int) else name if isinstance(name, str) else None
         for size, name in zip(value.shape, names)
     )
-    return TensorInfo(info.name, value.dtype, tuple(shape))
+    return kind_of(value).info(info.name, shape)

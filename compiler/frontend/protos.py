@@ -41,7 +41,7 @@ def element_type(code: int) -> DType:
         dtype: DType = np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ModelError(f"unknown element type {code}") from None
-    if dtype.kind in "Oc":
+    if dtype.kind == "c":
         raise UnsupportedError(
             f"tensors of type {onnx.TensorProto.DataType.Name(code)} are not supported"
         )

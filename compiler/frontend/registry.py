@@ -4,13 +4,15 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
-from onnxc.frontend.protos import default_attributes
+from onnxc.frontend.custom import trace_custom
+from onnxc.frontend.protos import default_attributes, find_schema
 from onnxc.ir.dtypes import FLOAT32, is_float
 from onnxc.ir.tensor import Tensor
+from onnxc.runtime.custom import find_custom_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,6 +22,7 @@ class Definition:
     function: Callable[..., Any]
     since: int
     widen: bool
+    handles: bool
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -48,20 +51,21 @@ _definitions: dict[tuple[str, str], list[Definition]] = {}
 
 
 def operator(
-    *op_types: str, since: int = 1, domain: str = "", widen: bool = False
+    *op_types: str, since: int = 1, domain: str = "", widen: bool = False, handles: bool = False
 ) -> Callable[[Function], Function]:
     """Define operators from opset `since` until their next definition.
 
     The function takes the node's inputs by position and its attributes by keyword, with defaults
     from the schema. It may also ask for `output_count`, `opset`, and all the `attributes` that the
     node gives. With `widen`, narrow floats arrive as float32, and the first result goes back to the
-    first input's type.
+    first input's type. Strings, sequences and the like arrive as `Handles` where the schema allows
+    them. With `handles` they always do, and the definition checks them and marks its results.
     """
 
     def register(function: Function) -> Function:
         for op_type in op_types:
             _definitions.setdefault((domain, op_type), []).append(
-                Definition(function, since, widen)
+                Definition(function, since, widen, handles)
             )
         return function
 
@@ -78,7 +82,11 @@ def definitions() -> dict[tuple[str, str], list[Definition]]:
 
 def find_definition(domain: str, op_type: str, opset: int) -> Definition | None:
     candidates = (d for d in definitions().get((domain, op_type), []) if d.since <= opset)
-    return max(candidates, key=lambda definition: definition.since, default=None)
+    definition = max(candidates, key=lambda definition: definition.since, default=None)
+    custom = find_custom_op(domain, op_type)
+    if custom and not definition and not find_schema(domain, op_type, opset):
+        return Definition(partial(trace_custom, custom, domain, op_type), 1, False, True)
+    return definition
 
 
 def call(

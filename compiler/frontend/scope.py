@@ -11,7 +11,9 @@ from onnx import NodeProto
 
 from onnxc.errors import ModelError, UnsupportedError
 from onnxc.frontend import protos
+from onnxc.frontend.constraints import string_variables, with_strings
 from onnxc.frontend.functions import Library
+from onnxc.frontend.kinds import Handles, kind_of, literal
 from onnxc.frontend.nodes import absorbed, in_order, origin_of, read_by
 from onnxc.frontend.registry import find_definition
 from onnxc.ir.builder import current
@@ -20,7 +22,7 @@ from onnxc.ir.dtypes import Array
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.primitives import Operator
 from onnxc.ir.tensor import Tensor
-from onnxc.ir.values import Origin, Value
+from onnxc.ir.values import Origin
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Scope:
     anonymous: bool = False
 
     def define_constants(self, arrays: Mapping[str, Array]) -> None:
-        self.tensors.update({name: Tensor(Value.constant(a, name)) for name, a in arrays.items()})
+        for name, array in arrays.items():
+            self.tensors[name] = literal(array)
+            self.tensors[name].value.name = name
 
     def trace(
         self, graph: onnx.GraphProto, outputs: Sequence[onnx.ValueInfoProto] = ()
@@ -89,7 +93,7 @@ class Scope:
             results = self._call(node, operands)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # Definitions assume what the specification requires of types, ranks and attributes.
-            got = ", ".join("none" if x is None else f"{x.dtype}{list(x.shape)}" for x in operands)
+            got = ", ".join(map(_described, operands))
             raise ModelError(f"{origin} is not valid for the inputs ({got}): {error}") from error
         if len(results) < len(list(filter(None, node.output))):
             raise UnsupportedError(f"{origin} has {len(node.output)} outputs, not {len(results)}")
@@ -111,7 +115,14 @@ class Scope:
             given[attribute.name] = Subgraph(value, self) if is_graph else value
         attributes = protos.default_attributes(domain, node.op_type, opset) | given
         attributes |= {"output_count": len(node.output), "opset": opset, "attributes": given}
-        return {name: y for name, y in zip(node.output, definition(operands, attributes)) if name}
+        if definition.handles or not any(isinstance(x, Handles) for x in operands):
+            results = definition(operands, attributes)
+        elif schema := protos.find_schema(domain, node.op_type, opset):
+            variables = string_variables(schema, operands)
+            results = with_strings(schema, variables, definition(operands, attributes))
+        else:
+            raise ValueError("it only takes numeric tensors")
+        return {name: y for name, y in zip(node.output, results) if name}
 
     def _group(
         self,
@@ -142,6 +153,12 @@ class Scope:
             )
             builder.nodes[start:] = [Node(op, outputs, (origin,))]
         return named
+
+
+def _described(x: Tensor | None) -> str:
+    if x is None:
+        return "none"
+    return str(kind_of(x)) + ("" if kind_of(x).containers else str(list(x.shape)))
 
 
 @dataclass(frozen=True)

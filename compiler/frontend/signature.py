@@ -1,21 +1,26 @@
 """A model's inputs: their declared types, and the user's pins on their shapes and values."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxc.errors import InputError, UnsupportedError
-from onnxc.frontend.protos import element_type, initializers, tensor_data
-from onnxc.ir.dims import Shape, Size, Symbol
-from onnxc.ir.dtypes import Array, DType
+from onnxc.frontend.kinds import Kind, read_kind, static_axes
+from onnxc.frontend.pins import NeedsPinsError, Pins
+from onnxc.frontend.protos import initializers, tensor_data
+from onnxc.ir.dims import LONGEST_AXIS, Shape, Symbol
+from onnxc.ir.dtypes import FLOAT32, Array, DType
 from onnxc.ir.polynomial import as_atom
-from onnxc.runtime.tensors import TensorInfo, converted
+from onnxc.runtime.tensors import MAPS, OPTIONAL, TensorInfo, converted, native_form
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 Constants = Mapping[str, Any] | str
+Declared = tuple[int | str | None, ...]
 
 _FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
@@ -28,7 +33,7 @@ class Input:
     """
 
     name: str
-    dtype: DType
+    kind: Kind
     shape: Shape
     declared: tuple[int | str | None, ...]
     default: Array | None = None
@@ -41,7 +46,11 @@ class Input:
 
     @property
     def info(self) -> TensorInfo:
-        return TensorInfo(self.name, self.dtype, self.declared)
+        return self.kind.info(self.name, self.declared)
+
+    @property
+    def dtype(self) -> DType:
+        return native_form(self.info).dtype
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
@@ -53,49 +62,141 @@ def declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | 
     )
 
 
-def read_inputs(
-    model: onnx.ModelProto, shapes: Shapes, constants: Constants
-) -> tuple[list[Input], dict[str, Array]]:
-    """Return the inputs that calls supply, and the values of those that are pinned."""
-    stored = initializers(model.graph)
+def _declared_inputs(
+    model: onnx.ModelProto, constants: Constants
+) -> dict[str, onnx.ValueInfoProto]:
     if isinstance(constants, str) and constants != "initializers":
         raise InputError(f"constants must be a mapping or 'initializers', got {constants!r}")
     frozen = isinstance(constants, str) or model.ir_version < _FIRST_IR_WITH_OPTIONAL_INPUTS
+    stored = initializers(model.graph)
+    return {i.name: i for i in model.graph.input if not (frozen and i.name in stored)}
+
+
+def _kind(info: onnx.ValueInfoProto) -> Kind:
+    try:
+        return read_kind(info.type)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"input {info.name!r}: {error}") from None
+
+
+def read_inputs(
+    model: onnx.ModelProto, shapes: Shapes, constants: Constants
+) -> tuple[list[Input], dict[str, tuple[Any, Kind]]]:
+    """Return the inputs that calls supply, and the values of those that are pinned."""
+    stored, declared = initializers(model.graph), _declared_inputs(model, constants)
     pins = {} if isinstance(constants, str) else constants
-    declared = {i.name: i for i in model.graph.input if not (frozen and i.name in stored)}
     for name in (*shapes, *pins):
         if name not in declared:
             raise InputError(f"the model has no input {name!r}: its inputs are {list(declared)}")
 
     inputs: list[Input] = []
-    pinned: dict[str, Array] = {}
-    count = 0
+    pinned: dict[str, tuple[Any, Kind]] = {}
+    unranked: list[str] = []
+    numbers = itertools.count()
     for name, info in declared.items():
-        if not info.type.HasField("tensor_type"):
-            raise UnsupportedError(f"input {name!r} is not a tensor")
-        dtype, axes = element_type(info.type.tensor_type.elem_type), declared_shape(info)
+        kind, axes = _kind(info), declared_shape(info)
         default = tensor_data(stored[name]) if name in stored else None
         if name in pins:
-            expected = TensorInfo(name, dtype, np.shape(pins[name]) if axes is None else axes)
-            pinned[name] = converted(pins[name], expected).copy()
-            continue
-        if name in shapes:
-            axes = _pinned_shape(name, axes, shapes[name])
-        elif axes is None and default is not None:
-            axes = default.shape
-        elif axes is None:
-            raise UnsupportedError(f"input {name!r} has no declared rank: give it one with shapes=")
-        shape: list[Size] = []
-        for axis, size in enumerate(axes):
-            if isinstance(size, int):
-                shape.append(size)
-            else:
-                shape.append(Symbol(f"n{count}", f"axis {axis} of input {name!r}").dim)
-                count += 1
-        pairs = zip(declared_shape(info) or (), axes)
-        named = {old: new for old, new in pairs if isinstance(old, str) and isinstance(new, int)}
-        inputs.append(Input(name, dtype, tuple(shape), axes, default, named))
+            value = converted(pins[name], kind.info(name, axes or ()), any_shape=axes is None)
+            pinned[name] = deepcopy(value), kind
+        elif kind.containers:
+            inputs.append(_container_input(name, kind, shapes.get(name), numbers))
+        elif (sizes := _known_axes(name, axes, shapes.get(name), default)) is not None:
+            shape = tuple(
+                size
+                if isinstance(size, int)
+                else Symbol(f"n{next(numbers)}", f"axis {axis} of input {name!r}").dim
+                for axis, size in enumerate(sizes)
+            )
+            pairs = zip(declared_shape(info) or (), sizes)
+            named = {
+                old: new for old, new in pairs if isinstance(old, str) and isinstance(new, int)
+            }
+            inputs.append(Input(name, kind, shape, sizes, default, named))
+        else:
+            unranked.append(name)
+    if unranked:
+        ranks = Pins(axes=dict.fromkeys(unranked, frozenset()))
+        raise NeedsPinsError(f"input {unranked[0]!r} has no declared rank", ranks)
     return inputs, pinned
+
+
+def _known_axes(
+    name: str,
+    declared: Declared | None,
+    pin: Sequence[int | str | None] | None,
+    default: Array | None,
+) -> Declared | None:
+    if pin is not None:
+        return _pinned_shape(name, declared, pin)
+    return default.shape if declared is None and default is not None else declared
+
+
+def _container_input(
+    name: str, kind: Kind, pin: Sequence[int | str | None] | None, numbers: Iterator[int]
+) -> Input:
+    """A pin is for the tensors in it. Of their declared shape, only the rank is relied on."""
+    if pin is not None:
+        kind = replace(kind, shapes=frozenset([static_axes(_pinned_shape(name, None, pin))]))
+    elif kind.shapes:
+        kind = replace(kind, shapes=frozenset((None,) * len(shape) for shape in kind.shapes))
+    if kind.outermost in MAPS:
+        return Input(name, kind, (), ())
+    most = 1 if kind.outermost == OPTIONAL else LONGEST_AXIS
+    length = Symbol(f"n{next(numbers)}", f"the length of input {name!r}", high=most)
+    return Input(name, kind, (length.dim,), (None,))
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The inputs and outputs as the model declares them, for when it has no one graph."""
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    defaults: Mapping[str, Array]
+    unranked: frozenset[str]
+
+
+def read_interface(
+    model: onnx.ModelProto,
+    shapes: Shapes,
+    constants: Constants,
+    outputs: Sequence[onnx.ValueInfoProto],
+) -> Interface:
+    """An output that is declared without a type is listed as float32."""
+
+    def described(info: onnx.ValueInfoProto, pin: Sequence[int | str | None] | None) -> TensorInfo:
+        kind, axes = (
+            read_kind(info.type) if info.type.ByteSize() else Kind(FLOAT32),
+            declared_shape(info),
+        )
+        return kind.info(
+            info.name, (axes or ()) if pin is None else _pinned_shape(info.name, axes, pin)
+        )
+
+    stored, pins = initializers(model.graph), {} if isinstance(constants, str) else constants
+    fed = {k: info for k, info in _declared_inputs(model, constants).items() if k not in pins}
+    return Interface(
+        [described(info, shapes.get(name)) for name, info in fed.items()],
+        [described(info, None) for info in outputs],
+        {name: tensor_data(stored[name]) for name in fed if name in stored},
+        frozenset(k for k, info in fed.items() if declared_shape(info) is None and k not in shapes),
+    )
+
+
+def with_pins(
+    model: onnx.ModelProto,
+    shapes: Shapes,
+    constants: Constants,
+    more_shapes: Shapes,
+    more_constants: Mapping[str, Any],
+) -> tuple[Shapes, Constants]:
+    """Return the user's pins together with more of them."""
+    merged = {name: _pinned_shape(name, shapes.get(name), pin) for name, pin in more_shapes.items()}
+    if isinstance(constants, str):
+        stored, fed = initializers(model.graph), _declared_inputs(model, {})
+        constants = {name: tensor_data(stored[name]) for name in fed if name in stored}
+    return {**shapes, **merged}, {**constants, **more_constants}
 
 
 def _pinned_shape(

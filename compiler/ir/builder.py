@@ -30,6 +30,7 @@ class Builder:
 
     `merges` maps sizes to simpler ones that checks have shown to be equal. It only grows in the
     outermost graph, since a check in a branch says nothing about the calls that avoid it.
+    `strings` has the handle of each string constant.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Builder:
         self.origin: Origin | None = parent.origin if parent else None
         self.merges: dict[Atom, Size] = parent.merges if parent else dict(merges or {})
         self.known: KnownValues = parent.known if parent else KnownValues()
+        self.strings: dict[str, int] = parent.strings if parent else {"": 0}
         self._numbers: Iterator[int] = parent._numbers if parent else itertools.count()
 
     @contextmanager

@@ -24,6 +24,7 @@ from onnxc.ir.primitives import (
     Contract,
     Entropy,
     Fused,
+    Host,
     If,
     Loop,
     Map,
@@ -37,6 +38,7 @@ from onnxc.ir.primitives import (
     incoming,
 )
 from onnxc.ir.values import Value
+from onnxc.runtime.handles import Table
 
 Observer = Callable[[Node, Sequence[Array]], None]
 
@@ -44,11 +46,17 @@ Observer = Callable[[Node, Sequence[Array]], None]
 class Frame:
     """The values and symbols that are known so far in one run."""
 
-    def __init__(self, symbols: Mapping[Atom, int] | None = None, observer: Observer | None = None):
+    def __init__(
+        self,
+        symbols: Mapping[Atom, int] | None = None,
+        observer: Observer | None = None,
+        table: Table | None = None,
+    ):
         self.symbols = dict(symbols or {})
         self.values: dict[Value, Array] = {}
         self.observer = observer
         self.draws = itertools.count()
+        self.table = table or Table([""])
         self._pending: list[Check] = []
 
     def __getitem__(self, value: Value) -> Array:
@@ -265,6 +273,14 @@ def _bind(op: Bind, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
 def _view(op: View, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
     run = np.ravel(frame[op.source])[frame.size(op.start) :][: frame.size(outputs[0].size)]
     return [run.reshape(frame.shape(outputs[0].shape))]
+
+
+@evaluate_op.register
+def _host(op: Host, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
+    shapes = [frame.shape(op.expected(output)) for output in outputs]
+    results = op.step.run(frame.table, [frame[value].copy() for value in op.operands], shapes)
+    frame.bind_axes(op.symbols, outputs, results)
+    return results
 
 
 @evaluate_op.register

@@ -33,12 +33,14 @@ class KnownValues:
     """Partial evaluation of primitives, on demand: this is what makes shape arithmetic vanish."""
 
     def __init__(self) -> None:
+        self.nodes: list[Node] = []
         self._producers: dict[Value, Node] = {}
         self._computable: set[Value] = set()
         self._elements: dict[Value, list[Expr]] = {}
         self._frame = Frame()
 
     def add(self, node: Node) -> None:
+        self.nodes.append(node)
         self._producers.update(dict.fromkeys(node.outputs, node))
         is_fixed = not node.symbols and not node.op.binds() and node.op.is_repeatable()
         if is_fixed and all(map(self._is_computable, node.inputs)):

@@ -14,6 +14,7 @@ from onnxc.ir.dtypes import DType
 from onnxc.ir.expr import Expr, as_size, parameter, scalar
 from onnxc.ir.graph import Graph, Op
 from onnxc.ir.values import Value
+from onnxc.runtime.steps import ANY_SIZE, HostStep
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,32 @@ class View(Op):
 
     def with_arguments(self, change: Callable[[Value], Value]) -> Self:
         return replace(self, source=change(self.source))
+
+
+@dataclass(frozen=True)
+class Host(Op):
+    """Python computes the outputs, and gives their axes that are in `symbols` a size."""
+
+    step: HostStep
+    operands: tuple[Value, ...]
+    symbols: tuple[Symbol, ...]
+
+    def arguments(self) -> tuple[Value, ...]:
+        return self.operands
+
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.symbols
+
+    def is_repeatable(self) -> bool:
+        return False  # its handles only mean something in the call that made them
+
+    def with_arguments(self, change: Callable[[Value], Value]) -> Self:
+        return replace(self, operands=tuple(map(change, self.operands)))
+
+    def expected(self, output: Value) -> Shape:
+        """Return an output's shape, as far as it is known before the step runs."""
+        own = {symbol.dim for symbol in self.symbols}
+        return tuple(ANY_SIZE if size in own else size for size in output.shape)
 
 
 @dataclass(frozen=True)

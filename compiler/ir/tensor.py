@@ -42,10 +42,8 @@ class NotConstantError(UnsupportedError):
     """A definition needs at compile time a value that depends on the model's inputs."""
 
     def __init__(self, value: Value) -> None:
-        super().__init__(
-            f"{current().origin} needs the value of {value.name or 'an operand'!r} at compile time;"
-            " pin the inputs that it depends on with constants= or shapes="
-        )
+        subject = repr(value.name) if value.name else "its operands"
+        super().__init__(f"the {current().origin} must know more about {subject} at compile time")
         self.value = value
 
 

@@ -15,7 +15,15 @@ import numpy as np
 
 from onnxc.errors import ArtifactError
 from onnxc.runtime import system
-from onnxc.runtime.tensors import Array, TensorInfo, dtype_named
+from onnxc.runtime.tensors import (
+    STRING,
+    Array,
+    TensorInfo,
+    described,
+    is_numeric,
+    native_form,
+    read_info,
+)
 
 MAGIC = b"\x89ONNXC\r\n"
 FORMAT_VERSION = 1
@@ -29,7 +37,8 @@ _WEIGHTS_ALIGNMENT = 4096
 class Artifact:
     """`defaults` locates the optional inputs in the weights, by offset and shape.
 
-    `notes` are for people and tools: running the model needs none of them.
+    `notes` are for people and tools: running the model needs none of them. `host` describes the
+    `HostPart`, if the model has steps or values that need Python.
     """
 
     target: str
@@ -44,10 +53,24 @@ class Artifact:
     notes: Mapping[str, Any]
     objects: Sequence[bytes]
     weights: Array
+    host: Mapping[str, Any] | None = None
 
     def default(self, info: TensorInfo) -> Array:
         offset, shape = self.defaults[info.name]
-        return np.ndarray(shape, info.dtype, self.weights, offset)
+        stored: Array = np.ndarray(shape, native_form(info).dtype, self.weights, offset)
+        return (
+            np.array(self.host["strings"], STRING)[stored]
+            if self.host and info.dtype == STRING
+            else stored
+        )
+
+    def python_needs(self) -> list[str]:
+        """Describe the steps, inputs and outputs that compiled code cannot handle alone."""
+        finals = (step for _, step in self.host["final_steps"]) if self.host else ()
+        steps = (*self.host["steps"], *finals) if self.host else ()
+        values = (x for x in (*self.inputs, *self.outputs) if not is_numeric(x))
+        nodes = dict.fromkeys(f"the {step['node']}" for step in steps)
+        return [*nodes, *(f"{x.name!r} ({x})" for x in values)]
 
     def obstacle(self) -> str | None:
         """Return why this machine cannot run the code, if it cannot."""
@@ -61,8 +84,8 @@ class Artifact:
         """Yield the file's contents."""
         description = {
             **vars(self),
-            "inputs": list(map(_described, self.inputs)),
-            "outputs": list(map(_described, self.outputs)),
+            "inputs": list(map(described, self.inputs)),
+            "outputs": list(map(described, self.outputs)),
             "objects": list(map(len, self.objects)),
             "weights": {"crc32": zlib.crc32(self.weights.data)},
         }
@@ -123,11 +146,5 @@ def parse_artifact(contents: Array, label: str, *, check_weights: bool = False) 
     ends = accumulate(fields["objects"], initial=code_start)
     fields["objects"] = [contents[start:stop].tobytes() for start, stop in pairwise(ends)]
     for side in "inputs", "outputs":
-        fields[side] = [
-            TensorInfo(x["name"], dtype_named(x["dtype"]), tuple(x["shape"])) for x in fields[side]
-        ]
+        fields[side] = list(map(read_info, fields[side]))
     return Artifact(**fields | {"weights": weights})
-
-
-def _described(info: TensorInfo) -> dict[str, Any]:
-    return {"name": info.name, "dtype": info.dtype.name, "shape": info.shape}

@@ -3,16 +3,17 @@
 import ctypes
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onnxc.errors import ArtifactError, InputError, TargetError
-from onnxc.runtime import abi, native, system
+from onnxc.runtime import abi, hosting, native, system
 from onnxc.runtime.artifact import Artifact, parse_artifact, read_artifact
-from onnxc.runtime.tensors import TensorInfo, converted
+from onnxc.runtime.steps import HostPart
+from onnxc.runtime.tensors import OPTIONAL, TensorInfo, containers, converted
 from onnxc.runtime.workspace import Workspace
 
 
@@ -22,19 +23,26 @@ class Model:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact = artifact
         self._requested_threads, self._threads = threads, thread_count(threads)
-        self._names = [x.name for x in artifact.inputs]
-        self._positions = {x.name: position for position, x in enumerate(artifact.outputs)}
+        self._describe(artifact.inputs, artifact.outputs, artifact.defaults)
         self._idle: list[Workspace] = []
         self._draws = ctypes.c_int64()
+        self._host = HostPart.read(artifact.host) if artifact.host else None
+
+    def _describe(
+        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], defaults: Collection[str]
+    ) -> None:
+        self._inputs, self._outputs, self._defaults = inputs, outputs, defaults
+        self._names = [x.name for x in inputs]
+        self._positions = {x.name: position for position, x in enumerate(outputs)}
 
     @property
     def inputs(self) -> list[TensorInfo]:
         """The inputs that a call must give. Those with a stored default are left out."""
-        return [x for x in self._artifact.inputs if x.name not in self._artifact.defaults]
+        return [x for x in self._inputs if x.name not in self._defaults]
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        return list(self._artifact.outputs)
+        return list(self._outputs)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Return the only output, or a tuple of them."""
@@ -60,10 +68,13 @@ class Model:
         self._artifact.save(path)
 
     def __repr__(self) -> str:
+        return f"<onnxc.Model {self._signature()} for {self._artifact.arch}>"
+
+    def _signature(self) -> str:
         inputs, outputs = (
             ", ".join(f"{x.name!r}: {x}" for x in side) for side in (self.inputs, self.outputs)
         )
-        return f"<onnxc.Model ({inputs}) -> ({outputs}) for {self._artifact.arch}>"
+        return f"({inputs}) -> ({outputs})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (b"".join(self._artifact.chunks()), self._requested_threads)
@@ -90,10 +101,17 @@ class Model:
                 expected = [x.name for x in self.inputs]
                 raise InputError(f"there is no input {name!r}: the inputs are {expected}")
         for x in self.inputs:
-            if x.name not in feed:
+            if x.name not in feed and containers(x)[:1] != (OPTIONAL,):
                 raise InputError(f"input {x.name!r} is missing: expected {x}")
-        artifact = self._artifact
-        return [feed[x.name] if x.name in feed else artifact.default(x) for x in artifact.inputs]
+        return [
+            self._default(x)
+            if x.name in self._defaults and x.name not in feed
+            else feed.get(x.name)
+            for x in self._inputs
+        ]
+
+    def _default(self, info: TensorInfo) -> Any:
+        return self._artifact.default(info)
 
     def _invoke(self, arrays: Sequence[Any]) -> list[Any]:
         try:
@@ -107,7 +125,12 @@ class Model:
         return result
 
     def _workspace(self) -> Workspace:
-        return Workspace(self._artifact, self._library, self._threads, self._draws)
+        artifact, host = self._artifact, self._host
+        compiled = hosting.as_compiled(artifact, host) if host else artifact
+        workspace = Workspace(compiled, self._library, self._threads, self._draws)
+        if host:
+            workspace.invoke = hosting.hosted(workspace.invoke, workspace.call, artifact, host)
+        return workspace
 
     def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
         """Convert the inputs and try again, or raise what a status stands for."""

@@ -1,6 +1,7 @@
 """The types of a model's inputs and outputs, and the conversion of what users pass."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
@@ -10,57 +11,148 @@ from onnxc.errors import InputError
 
 Array = np.ndarray[Any, Any]
 LONGEST_AXIS = 2**31 - 1
+STRING: np.dtype[Any] = np.dtype(object)
+HANDLE: np.dtype[Any] = np.dtype(np.int64)
+SEQUENCE, OPTIONAL, INT_MAP, STRING_MAP = "seq", "optional", "map<int64>", "map<string>"
+MAPS = (INT_MAP, STRING_MAP)
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A dynamic axis has the name that the model gave it, or None."""
+    """A dynamic axis has the name that the model gave it, or None. Strings have the dtype object.
+
+    A sequence, map or optional has an empty shape, and the dtype of the tensors in it.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...]
+    _containers: tuple[str, ...] = field(default=(), repr=False)  # outermost first
 
     def __str__(self) -> str:
+        element = "string" if self.dtype == STRING else str(self.dtype)
+        if self._containers:
+            return " of ".join([*self._containers, element])
         axes = ("?" if size is None else ascii(size).strip("'") for size in self.shape)
-        return f"{self.dtype}[{', '.join(axes)}]"
+        return f"{element}[{', '.join(axes)}]"
+
+
+def containers(info: TensorInfo) -> tuple[str, ...]:
+    return info._containers
+
+
+def is_numeric(info: TensorInfo) -> bool:
+    return not containers(info) and info.dtype != STRING
+
+
+def native_form(info: TensorInfo) -> TensorInfo:
+    """Return the tensor that compiled code sees, which `handles.py` explains."""
+    if is_numeric(info):
+        return info
+    is_list = containers(info) and containers(info)[0] not in MAPS
+    return TensorInfo(info.name, HANDLE, (None,) if is_list else info.shape)
+
+
+def onnx_type(info: TensorInfo) -> str:
+    """Return the type as ONNX Runtime spells it, such as "seq(map(string,tensor(float)))"."""
+    names = {"float32": "float", "float64": "double", "object": "string"}
+    text = f"tensor({names.get(info.dtype.name, info.dtype.name.replace('_', ''))})"
+    openings = {INT_MAP: "map(int64,", STRING_MAP: "map(string,"}
+    for container in reversed(containers(info)):
+        text = f"{openings.get(container, container + '(')}{text})"
+    return text
+
+
+def described(info: TensorInfo) -> dict[str, Any]:
+    fields = {"name": info.name, "dtype": info.dtype.name, "shape": info.shape}
+    return {**fields, "containers": containers(info)} if containers(info) else fields
+
+
+def read_info(fields: Mapping[str, Any]) -> TensorInfo:
+    dtype, shape = dtype_named(fields["dtype"]), tuple(fields["shape"])
+    return TensorInfo(fields["name"], dtype, shape, tuple(fields.get("containers", ())))
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
+    if name == STRING.name:
+        return STRING
     dtype: np.dtype[Any] = np.dtype(
         getattr(np if hasattr(np, name) else import_module("ml_dtypes"), name)
     )
     return dtype
 
 
-def converted(given: Any, expected: TensorInfo) -> Array:
-    """Return an aligned row-major array of the expected type and shape, copying only if needed."""
+def converted(
+    given: Any, expected: TensorInfo, role: str = "input", any_shape: bool = False
+) -> Any:
+    """Return an aligned row-major array of the expected type and shape, copying only if needed.
 
-    def refusal(got: str) -> InputError:
-        return InputError(f"input {expected.name!r}: expected {expected}, got {got}")
+    A sequence is a list, a map is a dictionary, and an empty optional is None.
+    """
+    where = f"{role} {expected.name!r}: expected {expected}, got"
+    if containers(expected):
+        return _contents(given, containers(expected), expected.dtype, where)
+    return _tensor(given, expected.dtype, None if any_shape else expected.shape, where)
 
+
+def _contents(given: Any, nesting: tuple[str, ...], dtype: np.dtype[Any], where: str) -> Any:
+    if not nesting:
+        return _tensor(given, dtype, None, where)
+    if nesting[0] == OPTIONAL:
+        return None if given is None else _contents(given, nesting[1:], dtype, where)
+    if nesting[0] == SEQUENCE and isinstance(given, list | tuple):
+        return [_contents(item, nesting[1:], dtype, where) for item in given]
+    if nesting[0] == SEQUENCE or not isinstance(given, Mapping):
+        raise InputError(f"{where} a {type(given).__name__} in place of the {nesting[0]}")
+    keys = _tensor(
+        list(given), HANDLE if nesting[0] == INT_MAP else STRING, (None,), where + " keys"
+    )
+    values = (_contents(value, nesting[1:], dtype, where) for value in given.values())
+    plain = (value.item() if getattr(value, "ndim", 1) == 0 else value for value in values)
+    return dict(zip(keys.tolist(), plain))
+
+
+def _tensor(
+    given: Any, dtype: np.dtype[Any], shape: tuple[int | str | None, ...] | None, where: str
+) -> Array:
     try:
-        array = np.asarray(given)
+        array = np.asarray(given, STRING if dtype == STRING else None)
     except (TypeError, ValueError) as error:
-        raise refusal(f"a {type(given).__name__} that is not an array ({error})") from None
-    got = f"{array.dtype}{list(array.shape)}"
-    if array.ndim != len(expected.shape):
-        raise refusal(f"{got}, of rank {array.ndim} instead of {len(expected.shape)}")
-    for axis, (size, wanted) in enumerate(zip(array.shape, expected.shape)):
+        kind = type(given).__name__
+        raise InputError(f"{where} a {kind} that is not an array ({error})") from None
+    got = f"{where} {getattr(given, 'dtype', array.dtype)}{list(array.shape)}"
+    if shape is not None and array.ndim != len(shape):
+        raise InputError(f"{got}, of rank {array.ndim} instead of {len(shape)}")
+    for axis, (size, wanted) in enumerate(zip(array.shape, shape or array.shape)):
         if isinstance(wanted, int) and size != wanted:
-            raise refusal(f"{got}, whose axis {axis} is {size} instead of {wanted}")
+            raise InputError(f"{got}, whose axis {axis} is {size} instead of {wanted}")
         if size > LONGEST_AXIS:
-            raise refusal(f"{got}, whose axis {axis} is longer than {LONGEST_AXIS}")
-    if array.dtype != expected.dtype:
+            raise InputError(f"{got}, whose axis {axis} is longer than {LONGEST_AXIS}")
+    if dtype == STRING:
+        return _strings(array, got)
+    if array.dtype != dtype:
         is_typeless = array.size == 0 and not isinstance(given, np.ndarray)
-        if not is_typeless and _kind(array.dtype) not in _ACCEPTED[_kind(expected.dtype)]:
-            raise refusal(f"{got}, which cannot be converted without changing its meaning")
+        if not is_typeless and _kind(array.dtype) not in _ACCEPTED[_kind(dtype)]:
+            raise InputError(f"{got}, which cannot be converted without changing its meaning")
         with np.errstate(all="ignore"):
-            original, array = array, array.astype(expected.dtype)
-        if _kind(expected.dtype) != "float" and not np.array_equal(original, array):
-            raise refusal(f"{got}, with values that {expected.dtype} cannot hold")
-    if array.dtype is not expected.dtype:  # such as long long for long
-        array = array.view(expected.dtype)
+            original, array = array, array.astype(dtype)
+        if _kind(dtype) != "float" and not np.array_equal(original, array):
+            raise InputError(f"{got}, with values that {dtype} cannot hold")
+    if array.dtype is not dtype:  # such as long long for long
+        array = array.view(dtype)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _strings(array: Array, got: str) -> Array:
+    def text(item: object) -> str:
+        if not isinstance(item, str | bytes):
+            raise InputError(f"{got}, which holds a {type(item).__name__}")
+        return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
+
+    items = array.ravel().tolist()
+    if set(map(type, items)) <= {str}:
+        return array
+    return np.array(list(map(text, items)), STRING).reshape(array.shape)
 
 
 _ACCEPTED = {"float": ("float", "int", "bool"), "int": ("int", "bool"), "bool": ("int", "bool")}

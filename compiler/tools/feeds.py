@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxc.errors import InputError
 from onnxc.runtime.artifact import Artifact
-from onnxc.runtime.tensors import Array, TensorInfo
+from onnxc.runtime.tensors import Array, TensorInfo, is_numeric
 
 Feed = dict[str, Array]
 Example = Mapping[str, Any]  # as `describe_example` makes it, and an artifact keeps it
@@ -23,6 +23,8 @@ def generate_feed(inputs: Iterable[TensorInfo], example: Example) -> Feed:
     random = np.random.default_rng(0)
     feed = {}
     for x in inputs:
+        if not is_numeric(x):
+            raise InputError(f"cannot make up a value for input {x.name!r}, which is {x}: give one")
         shape, limit = example["shapes"][x.name], example["index_limits"].get(x.name)
         is_float = "float" in x.dtype.name
         is_setting = not is_float and limit is None and math.prod(shape) <= _LONGEST_SETTING

@@ -8,7 +8,7 @@ import argparse
 import itertools
 import warnings
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,10 @@ from onnx.backend.test.runner import Runner
 
 import onnxc
 from onnxc.frontend.importer import import_model
-from onnxc.ir.tensor import NotConstantError
+from onnxc.frontend.pins import NeedsPinsError
+from onnxc.frontend.signature import read_interface
 from onnxc.ir.verifier import verify_graph
+from onnxc.specializing import SpecializingModel
 
 WAYS = ("given", "dynamic", "constant")
 _RANDOM = ("test_bernoulli", "test_training_dropout")
@@ -47,24 +49,33 @@ def known_reason(name):
     return next(reasons, None)
 
 
-def is_lacking(error):
-    """Return whether a case needs an operator or a kind of value that onnxc lacks."""
-    signs = ("operators that onnxc lacks", "is not a tensor", "STRING are not supported")
-    return isinstance(error, onnxc.UnsupportedError) and any(s in str(error) for s in signs)
-
-
 def describe(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _evaluator(model, **pins):
-    imported = import_model(model, **pins)
-    verify_graph(imported.graph)
-    return imported.evaluate
+class _Evaluated:
+    """Stands in for a compiled model, so that the evaluator specializes as they do."""
+
+    def __init__(self, model, constants, shapes, more):
+        self._imported = import_model(model, shapes, {**constants, **more})
+        verify_graph(self._imported.graph)
+
+    def run(self, _, feed):
+        return self._imported.evaluate(feed)
 
 
-def _compiled(model, **pins):
-    compiled = onnxc.compile(model, **pins)
+def _evaluator(model, constants=None):
+    variant = partial(_Evaluated, model, constants or {})
+    try:
+        evaluated = variant({}, {})
+    except NeedsPinsError as need:
+        interface = read_interface(model, {}, constants or {}, model.graph.output)
+        evaluated = SpecializingModel(variant, interface, need)
+    return lambda feed: evaluated.run(None, feed)
+
+
+def _compiled(model, constants=None):
+    compiled = onnxc.compile(model, constants=constants)
     return lambda feed: compiled.run(None, feed)
 
 
@@ -78,8 +89,8 @@ def failure(case, way="given", engine="evaluator"):
     try:
         for inputs, expected in case.data_sets:
             feed = dict(zip(names, map(_as_value, inputs), strict=True))
-            outputs = _run(ENGINES[engine], model, feed, set(names if way == "constant" else ()))
-            _assert_same(outputs, expected, case)
+            constants, feed = (feed, {}) if way == "constant" else ({}, feed)
+            _assert_same(ENGINES[engine](model, constants)(feed), expected, case)
     except Exception as error:
         return error
     return None
@@ -92,25 +103,6 @@ def _made_dynamic(original):
         for axis in value.type.tensor_type.shape.dim:
             axis.Clear()
     return model
-
-
-def _run(engine, model, feed, constant):
-    """Run with as few pinned inputs as the model's operators allow."""
-    shaped = set()
-    while True:
-        shapes = {name: feed[name].shape for name in shaped - constant}
-        try:
-            run = engine(model, shapes=shapes, constants={name: feed[name] for name in constant})
-        except NotConstantError as error:
-            suspects = {error.value.name} & feed.keys() or feed.keys()
-            integers = {name for name in suspects if feed[name].dtype == np.int64}
-            steps = [(shaped, suspects), (constant, integers), (constant, suspects)]
-            pinned, more = next(((s, more) for s, more in steps if more - s), (None, None))
-            if pinned is None:
-                raise
-            pinned.update(more)
-        else:
-            return run({name: value for name, value in feed.items() if name not in constant})
 
 
 def _as_value(value):
@@ -136,26 +128,23 @@ def main():
     parser.add_argument("match", nargs="*", help="only cases whose name contains one of these")
     parser.add_argument("--way", choices=WAYS, action="append", help="by default, all three")
     parser.add_argument("--engine", choices=ENGINES, default="evaluator")
-    parser.add_argument("--hide-lacking", action="store_true", help="only count missing operators")
     arguments = parser.parse_args()
     cases = [c for c in all_cases() if any(text in c.name for text in arguments.match or [""])]
     surprises = 0
     for way in arguments.way or WAYS:
         errors = map(failure, cases, itertools.repeat(way), itertools.repeat(arguments.engine))
-        failed = lacking = 0
+        failed = 0
         for case, error in zip(cases, errors):
             if error is None:
                 continue
             failed += 1
-            lacking += is_lacking(error)
             reason = known_reason(case.name)
-            surprises += not (reason or is_lacking(error))
-            if not (arguments.hide_lacking and is_lacking(error)):
-                text = f"known: {reason}" if reason else describe(error)
-                print(f"{case.name} ({way}): {text}", flush=True)
+            surprises += not reason
+            text = f"known: {reason}" if reason else describe(error)
+            print(f"{case.name} ({way}): {text}", flush=True)
         print(
-            f"{way}: {len(cases) - failed} of {len(cases)} node tests pass, and {lacking} need"
-            f" what onnxc lacks (onnx {onnx.__version__}, {arguments.engine})",
+            f"{way}: {len(cases) - failed} of {len(cases)} node tests pass"
+            f" (onnx {onnx.__version__}, {arguments.engine})",
             flush=True,
         )
     return int(surprises > 0 or not cases)

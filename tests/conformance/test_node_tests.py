@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance.node_tests import all_cases, describe, failure, is_lacking, known_reason
+from conformance.node_tests import all_cases, describe, failure, known_reason
 
 CHUNKS = 8
 
@@ -11,5 +11,5 @@ CHUNKS = 8
 def test_node_tests(chunk):
     cases = [case for case in all_cases()[chunk::CHUNKS] if not known_reason(case.name)]
     errors = {case.name: failure(case) for case in cases}
-    failed = [f"{name}: {describe(e)}" for name, e in errors.items() if e and not is_lacking(e)]
+    failed = [f"{name}: {describe(e)}" for name, e in errors.items() if e]
     assert not failed, "\n".join(failed)

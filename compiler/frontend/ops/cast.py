@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from onnxc.frontend.kinds import Kind, host, is_text, kind_of
 from onnxc.frontend.protos import element_type
 from onnxc.frontend.registry import operator
 from onnxc.ir.arithmetic import larger, smaller, where
@@ -13,6 +14,7 @@ from onnxc.ir.dtypes import (
     FLOAT64,
     INT64,
     UINT8,
+    UINT64,
     DType,
     highest,
     is_float,
@@ -22,17 +24,34 @@ from onnxc.ir.dtypes import (
 from onnxc.ir.expr import Expr
 from onnxc.ir.narrow import FLOAT8_E8M0, bit_width, is_native
 from onnxc.ir.tensor import Tensor, elementwise
+from onnxc.runtime.tensors import STRING
 
 
 @operator("Cast")
 def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = element_type(TensorProto.DataType.Value(to) if isinstance(to, str) else to)
-    return elementwise(lambda element: converted(element, dtype, saturate, round_mode), x)
+    return _cast(x, dtype, saturate, round_mode)
 
 
 @operator("CastLike", since=15)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return elementwise(lambda element: converted(element, like.dtype, saturate, round_mode), x)
+    return _cast(x, kind_of(like).dtype, saturate, round_mode)
+
+
+def _cast(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+    if dtype == STRING:
+        return x if is_text(x) else _in_python(x.cast(_widest(x.dtype)), STRING)
+    if is_text(x):
+        x = _in_python(x, _widest(dtype))
+    return elementwise(lambda element: converted(element, dtype, saturate, round_mode), x)
+
+
+def _widest(dtype: DType) -> DType:
+    return FLOAT64 if is_float(dtype) else UINT64 if dtype == UINT64 else INT64
+
+
+def _in_python(x: Tensor, dtype: DType) -> Tensor:
+    return host("Cast", 9, [x], [(Kind(dtype), x.shape)], to=dtype.name)[0]
 
 
 @operator("BitCast", since=26)

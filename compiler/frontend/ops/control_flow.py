@@ -1,8 +1,12 @@
 """Operators that run nested graphs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
 
+from onnxc.frontend.kinds import Kind, as_kind, kind_of
 from onnxc.frontend.ops.rearranging import flipped, moved
+from onnxc.frontend.ops.sequences import is_optional, optional, optional_get_element
 from onnxc.frontend.ops.slicing import narrowed
 from onnxc.frontend.registry import operator
 from onnxc.frontend.scope import Subgraph
@@ -12,15 +16,39 @@ from onnxc.ir.dims import LONGEST_AXIS, Size
 from onnxc.ir.dtypes import BOOL, INT64
 from onnxc.ir.expr import guard, scalar
 from onnxc.ir.tensor import Tensor, constant, full, tabulate
+from onnxc.runtime.tensors import OPTIONAL
+
+
+class _Typed:
+    """A nested graph for the IR's control flow, which loses track of what handles stand for."""
+
+    def __init__(self, graph: Subgraph, arguments: Sequence[Kind] = ()) -> None:
+        self._graph, self._arguments = graph, arguments
+        self.results: list[Kind] = []
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        results = self._graph(*map(as_kind, arguments, self._arguments))
+        self.results = list(map(kind_of, results))
+        return results
+
+    def marked(self, results: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(as_kind, results, self.results))
 
 
 @operator("If")
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
     [taken] = condition.reshape(()).sizes()
-    return branch(taken, then_branch, else_branch)
+    arms = _Typed(then_branch), _Typed(else_branch)
+    results = branch(taken, *arms)
+    kinds = zip(*(arm.results for arm in arms if arm.results))
+    return [as_kind(y, reduce(Kind.joined, options)) for y, options in zip(results, kinds)]
 
 
-@operator("Loop")
+class _WidenedError(Exception):
+    """A carried value can be of a wider kind than the body was traced for."""
+
+
+@operator("Loop", handles=True)
 def loop_(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Subgraph
 ) -> list[Tensor]:
@@ -32,15 +60,42 @@ def loop_(
         (1,) * len(info.type.tensor_type.shape.dim) for info in body.graph.input[:2]
     )
 
+    # It may declare as optional what it is given, or returns, as a plain value.
+    declared = body.graph.input[2 : 2 + len(initial)]
+    start = [
+        optional(x) if info.type.HasField("optional_type") and not is_optional(x) else x
+        for x, info in zip(initial, declared, strict=True)
+    ]
+    kinds, returned = list(map(kind_of, start)), list[Kind]()
+
     def step(iteration: Size, carried: list[Tensor]) -> list[Tensor]:
         counter = full(counter_shape, iteration, INT64)
-        going, *results = body(counter, carried[0].reshape(going_shape), *carried[1:])
+        going, *results = body(
+            counter, carried[0].reshape(going_shape), *map(as_kind, carried[1:], kinds)
+        )
+        returned[:] = map(kind_of, results)
+        for number, (old, new) in enumerate(zip(start, results)):
+            results[number] = optional(new) if is_optional(old) and not is_optional(new) else new
+        wider = [old.joined(kind_of(new)) for old, new in zip(kinds, results)]
+        if any(old.containers and old != new for old, new in zip(kinds, wider)):
+            kinds[:] = wider
+            raise _WidenedError
         return [going.reshape(()), *results]
 
-    return loop(limit, [going, *initial], step, conditional=True)[1:]
+    while True:
+        with suppress(_WidenedError):
+            results = loop(limit, [going, *start], step, conditional=True)[1:]
+            break
+    if any(kind.containers for kind in returned[len(kinds) :]):
+        raise ValueError("it can only stack tensors")
+    results = list(map(as_kind, results, kinds + returned[len(kinds) :]))
+    return [
+        y if kind.outermost == OPTIONAL else optional_get_element(y)
+        for y, kind in zip(results, returned)
+    ]
 
 
-@operator("Scan", since=9)
+@operator("Scan", since=9, handles=True)
 def scan_(
     *operands: Tensor,
     body: Subgraph,
@@ -50,17 +105,21 @@ def scan_(
     scan_output_axes: list[int] | None,
     scan_output_directions: list[int] | None,
 ) -> list[Tensor]:
-    count = _state_count(operands, num_scan_inputs)
+    count, typed = (
+        _state_count(operands, num_scan_inputs),
+        _Typed(body, list(map(kind_of, operands))),
+    )
     sequences = _each(operands[count:], scan_input_axes)
     results = _scanned(
-        body, operands[:count], [moved(x, axis, 0) for x, axis in sequences], scan_input_directions
+        typed, operands[:count], [moved(x, axis, 0) for x, axis in sequences], scan_input_directions
     )
     stacks = _each(results[count:], scan_output_directions)
     ordered = [flipped(stack, 0) if is_backward else stack for stack, is_backward in stacks]
-    return results[:count] + [moved(x, 0, axis) for x, axis in _each(ordered, scan_output_axes)]
+    placed = [moved(x, 0, axis) for x, axis in _each(ordered, scan_output_axes)]
+    return typed.marked(results[:count] + placed)
 
 
-@operator("Scan", since=8)
+@operator("Scan", since=8, handles=True)
 def scan_batches(
     lengths: Tensor | None,
     *operands: Tensor,
@@ -69,7 +128,10 @@ def scan_batches(
     directions: list[int] | None,
 ) -> list[Tensor]:
     """Every operand starts with a batch axis, and each sequence may stop early."""
-    count = _state_count(operands, num_scan_inputs)
+    count, typed = (
+        _state_count(operands, num_scan_inputs),
+        _Typed(body, list(map(kind_of, operands))),
+    )
     batch = _common_size([x for x in (lengths, *operands) if x is not None], 0)
     longest = _common_size(operands[count:], 1)
 
@@ -82,14 +144,14 @@ def scan_batches(
         current().require(length, "<=", longest, "a sequence's length")
         rows = [_row(x, sample) for x in operands]
         sequences = [narrowed(x, 0, 0, length) for x in rows[count:]]
-        results = _scanned(body, rows[:count], sequences, directions)
+        results = _scanned(typed, rows[:count], sequences, directions)
         return results[:count] + list(map(padded, results[count:]))
 
-    return loop(batch, [], one_sample)
+    return typed.marked(loop(batch, [], one_sample))
 
 
 def _scanned(
-    body: Subgraph, states: Sequence[Tensor], sequences: list[Tensor], backward: list[int] | None
+    body: _Typed, states: Sequence[Tensor], sequences: list[Tensor], backward: list[int] | None
 ) -> list[Tensor]:
     length = _common_size(sequences, 0)
 
@@ -106,6 +168,8 @@ def _scanned(
 def _state_count(operands: Sequence[Tensor], sequence_count: int) -> int:
     if not 1 <= sequence_count <= len(operands):
         raise ValueError(f"it cannot scan {sequence_count} of its inputs")
+    if any(kind_of(x).containers for x in operands):
+        raise ValueError("it only takes tensors")
     return len(operands) - sequence_count
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxc.frontend.kinds import as_kind, kind_of, literal
 from onnxc.frontend.protos import element_type
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
@@ -12,7 +13,8 @@ from onnxc.ir.builder import current
 from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, is_float
 from onnxc.ir.expr import Expr, scalar
-from onnxc.ir.tensor import Tensor, constant, full, normalized_axis, tabulate
+from onnxc.ir.tensor import Tensor, full, normalized_axis, tabulate
+from onnxc.runtime.tensors import STRING
 
 
 @operator("Constant")
@@ -24,18 +26,21 @@ def constant_(
     value_floats: Any,
     value_int: Any,
     value_ints: Any,
+    value_string: Any,
+    value_strings: Any,
 ) -> Tensor:
     forms = [(value, None), (sparse_value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
-    for data, dtype in [*forms, (value_int, INT64), (value_ints, INT64)]:
+    forms += [(value_int, INT64), (value_ints, INT64)]
+    for data, dtype in [*forms, (value_string, STRING), (value_strings, STRING)]:
         if data is not None:
-            return constant(data, dtype)
-    raise ValueError("it has no numeric value")
+            return literal(np.asarray(data, dtype))
+    raise ValueError("it has no value")
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None) -> Tensor:
-    fill = np.zeros(1, FLOAT32) if value is None else value
-    return full(shape.sizes(), fill.flat[0], fill.dtype)
+    fill = literal(np.zeros(1, FLOAT32) if value is None else value)
+    return as_kind(full(shape.sizes(), fill.array().flat[0], fill.dtype), kind_of(fill))
 
 
 @operator("EyeLike", since=9)

@@ -1,10 +1,10 @@
-"""The operators of ai.onnx.ml that prepare numeric features."""
+"""The operators of ai.onnx.ml that prepare features."""
 
 from typing import Any
 
 import numpy as np
 
-from onnxc.errors import UnsupportedError
+from onnxc.frontend.kinds import as_kind, handles_of, is_text, kind_of, literal
 from onnxc.frontend.ops.ml_scores import ML
 from onnxc.frontend.ops.padding import padded
 from onnxc.frontend.ops.slicing import concat
@@ -16,6 +16,7 @@ from onnxc.ir.builder import current
 from onnxc.ir.dtypes import FLOAT32, INT64, Array, is_float
 from onnxc.ir.expr import const, lookup
 from onnxc.ir.tensor import Tensor, constant, tabulate
+from onnxc.runtime.tensors import STRING
 
 
 @operator("Scaler", domain=ML)
@@ -84,10 +85,14 @@ def feature_vectorizer(*parts: Tensor, inputdimensions: list[int]) -> Tensor:
 
 
 @operator("OneHotEncoder", domain=ML)
-def one_hot_encoder(x: Tensor, *, cats_int64s: list[int] | None, zeros: int) -> Tensor:
-    if not cats_int64s:
-        raise ValueError("numbers need cats_int64s")
-    categories = constant(cats_int64s, INT64)
+def one_hot_encoder(
+    x: Tensor, *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
+) -> Tensor:
+    categories = constant(
+        handles_of(cats_strings or []) if is_text(x) else cats_int64s or [], INT64
+    )
+    if not categories.size:
+        raise ValueError("it has no categories of its input's type")
     matches = tabulate(
         [*x.shape, categories.size], lambda i: x[i[:-1]].cast(INT64).equals(categories[i[-1]])
     )
@@ -98,24 +103,60 @@ def one_hot_encoder(x: Tensor, *, cats_int64s: list[int] | None, zeros: int) -> 
 
 
 def _listed(attributes: dict[str, Any], prefix: str) -> Array:
-    for suffix, dtype in ("tensor", None), ("int64s", INT64), ("floats", FLOAT32):
+    forms = ("tensor", None), ("int64s", INT64), ("floats", FLOAT32), ("strings", STRING)
+    for suffix, dtype in forms:
         if f"{prefix}_{suffix}" in attributes:
             return np.asarray(attributes[f"{prefix}_{suffix}"], dtype).ravel()
-    raise UnsupportedError(f"{current().origin}: {prefix} of type STRING are not supported")
+    raise ValueError(f"it has no {prefix}")
 
 
-@operator("LabelEncoder", domain=ML)
+def _encoded(x: Tensor, keys: Array, values: Array, default: Any) -> Tensor:
+    if len(keys) != len(values) or keys.dtype != kind_of(x).dtype:
+        raise ValueError("the keys must have the input's type, and a value each")
+    results, fallback = literal(values), literal(np.array(default, values.dtype))
+    found = translated(x, literal(keys).array(), results.array(), fallback[()])
+    return as_kind(found, kind_of(results))
+
+
+@operator("LabelEncoder", domain=ML, since=2)
 def label_encoder(
     x: Tensor,
     *,
     attributes: dict[str, Any],
     default_float: float,
     default_int64: int,
+    default_string: str,
     default_tensor: Array | None,
 ) -> Tensor:
     keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
-    if len(keys) != len(values) or keys.dtype != x.dtype:
-        raise ValueError("the keys must have the input's type, and a value each")
-    default = default_float if is_float(values.dtype) else default_int64
-    fallback = const(default if default_tensor is None else default_tensor.flat[0], values.dtype)
-    return translated(x, keys, values, fallback)
+    number = default_float if is_float(values.dtype) else default_int64
+    default = default_string if values.dtype == STRING else number
+    return _encoded(x, keys, values, default if default_tensor is None else default_tensor.flat[0])
+
+
+@operator("LabelEncoder", domain=ML)
+def label_encoder_by_position(
+    x: Tensor, *, classes_strings: list[str], default_int64: int, default_string: str
+) -> Tensor:
+    return category_mapper(
+        x,
+        cats_int64s=list(range(len(classes_strings))),
+        cats_strings=classes_strings,
+        default_int64=default_int64,
+        default_string=default_string,
+    )
+
+
+@operator("CategoryMapper", domain=ML)
+def category_mapper(
+    x: Tensor,
+    *,
+    cats_int64s: list[int],
+    cats_strings: list[str],
+    default_int64: int,
+    default_string: str,
+) -> Tensor:
+    numbers, strings = np.array(cats_int64s, INT64), np.array(cats_strings, STRING)
+    if is_text(x):
+        return _encoded(x, strings, numbers, default_int64)
+    return _encoded(x, numbers, strings, default_string)

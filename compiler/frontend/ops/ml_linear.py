@@ -58,11 +58,12 @@ def linear_classifier(
     x: Tensor,
     *,
     classlabels_ints: list[int] | None,
+    classlabels_strings: list[str] | None,
     coefficients: list[float],
     intercepts: list[float] | None,
     post_transform: str,
 ) -> tuple[Tensor, Tensor]:
-    labels, x = class_labels(classlabels_ints), samples(x, FLOAT32)
+    labels, x = class_labels(classlabels_ints, classlabels_strings), samples(x, FLOAT32)
     count = len(intercepts) if intercepts else len(labels.array())
     if not intercepts and len(coefficients) == x.shape[1]:
         count = 1
@@ -123,6 +124,7 @@ def svm_classifier(
     x: Tensor,
     *,
     classlabels_ints: list[int] | None,
+    classlabels_strings: list[str] | None,
     coefficients: list[float],
     kernel_params: list[float] | None,
     kernel_type: str,
@@ -134,7 +136,7 @@ def svm_classifier(
     vectors_per_class: list[int] | None,
 ) -> tuple[Tensor, Tensor]:
     """With support vectors, each pair of classes has a score, which votes for one of the two."""
-    labels, x = class_labels(classlabels_ints), samples(x, FLOAT32)
+    labels, x = class_labels(classlabels_ints, classlabels_strings), samples(x, FLOAT32)
     count = len(labels.array())
     if not vectors_per_class or not sum(vectors_per_class):
         scores = _affine(x, _rows(coefficients, count), rho[:1])

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from onnxc.errors import UnsupportedError
+import numpy as np
+
+from onnxc.frontend.kinds import as_kind, kind_of, literal
 from onnxc.frontend.ops.slicing import concat
 from onnxc.frontend.registry import call
 from onnxc.ir.arithmetic import erf, exp, log, sqrt, where
-from onnxc.ir.builder import current
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxc.ir.expr import Expr, clamped
-from onnxc.ir.tensor import Tensor, constant, elementwise, tabulate
+from onnxc.ir.tensor import Tensor, elementwise, tabulate
+from onnxc.runtime.tensors import STRING
 
 ML = "ai.onnx.ml"
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -25,14 +27,15 @@ def samples(x: Tensor, dtype: DType | None = None) -> Tensor:
     return rows.cast(dtype or (FLOAT64 if x.dtype == FLOAT64 else FLOAT32))
 
 
-def class_labels(labels: Sequence[int] | None) -> Tensor:
-    if not labels:
-        raise UnsupportedError(f"{current().origin}: labels of type STRING are not supported")
-    return constant(labels, INT64)
+def class_labels(numbers: Sequence[int] | None, strings: Sequence[str] | None) -> Tensor:
+    if not numbers and not strings:
+        raise ValueError("it has no class labels")
+    return literal(np.array(strings, STRING) if strings else np.array(numbers, INT64))
 
 
 def labelled(labels: Tensor, classes: Tensor) -> Tensor:
-    return tabulate(classes.shape[:1], lambda i: labels[clamped(classes[i[0], 0], labels.size)])
+    chosen = tabulate(classes.shape[:1], lambda i: labels[clamped(classes[i[0], 0], labels.size)])
+    return as_kind(chosen, kind_of(labels))
 
 
 def best_class(scores: Tensor) -> Tensor:

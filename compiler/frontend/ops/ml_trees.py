@@ -138,9 +138,15 @@ def tree_regressor(
 
 @operator("TreeEnsembleClassifier", domain=ML)
 def tree_classifier(
-    x: Tensor, *, attributes: Attributes, classlabels_int64s: list[int] | None, post_transform: str
+    x: Tensor,
+    *,
+    attributes: Attributes,
+    classlabels_int64s: list[int] | None,
+    classlabels_strings: list[str] | None,
+    post_transform: str,
 ) -> tuple[Tensor, Tensor]:
-    labels, base = class_labels(classlabels_int64s), _table(attributes, "base_values", FLOAT64)
+    labels = class_labels(classlabels_int64s, classlabels_strings)
+    base = _table(attributes, "base_values", FLOAT64)
     forest = _forest_by_ids(attributes, "class", len(labels.array()))
     weighted = np.unique(forest.targets)
     if forest.target_count == 2 and len(weighted) == 1:  # the weights are the second class's

@@ -1,9 +1,10 @@
-"""Counting runs of integer tokens."""
+"""Counting runs of tokens."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from onnxc.frontend.kinds import handles_of, is_text
 from onnxc.frontend.ops.sorting import translated
 from onnxc.frontend.registry import operator
 from onnxc.ir.arithmetic import smaller, where
@@ -26,11 +27,13 @@ def tf_idf_vectorizer(
     ngram_counts: list[int],
     ngram_indexes: list[int],
     pool_int64s: list[int],
+    pool_strings: list[str],
     weights: list[float] | None,
 ) -> Tensor:
     if x.rank not in (1, 2) or mode not in ("TF", "IDF", "TFIDF") or min(ngram_indexes) < 0:
         raise ValueError("it needs a vector or a matrix, a known mode, and no negative index")
-    vocabulary, pool = np.unique(np.array(pool_int64s, INT64), return_inverse=True)
+    listed = handles_of(pool_strings) if is_text(x) else np.array(pool_int64s, INT64)
+    vocabulary, pool = np.unique(listed, return_inverse=True)
     rows = x.cast(INT64).reshape((1, *x.shape)[-2:])
     tokens = translated(rows, vocabulary, np.arange(len(vocabulary)), scalar(_UNKNOWN))
     counts = full([rows.shape[0], max(ngram_indexes) + 1], 0, FLOAT32)

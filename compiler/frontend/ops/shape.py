@@ -16,7 +16,7 @@ from onnxc.ir.tensor import (
 )
 
 
-@operator("Identity")
+@operator("Identity", handles=True)
 def identity(x: Tensor) -> Tensor:
     return x
 

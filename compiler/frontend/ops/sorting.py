@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from onnxc.frontend.ops.indexing import true_positions
+from onnxc.frontend.kinds import Kind, Result, host, is_text, kind_of
+from onnxc.frontend.ops.indexing import gather, true_positions
 from onnxc.frontend.ops.rearranging import moved
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
@@ -103,6 +104,11 @@ def _lexical_order(keys: Tensor) -> Tensor:
 
 @operator("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None, sorted: int) -> list[Tensor]:
+    if is_text(x):  # handles are in no order, so work on each string's place in the alphabet
+        results: list[Result] = [(kind_of(x), [None]), (Kind(INT64), x.shape)]
+        distinct, places = host("Unique", 11, [x], results)
+        found, *others = unique(places, axis=axis, sorted=sorted)
+        return [gather(distinct, found, axis=0), *others]
     items = x.reshape([x.size]) if axis is None else moved(x, axis, 0)
     length, width = items.shape[0], dims.product(items.shape[1:])
     rows = items.reshape([length, width])
