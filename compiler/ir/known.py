@@ -63,8 +63,9 @@ class KnownValues:
         """Return the elements of a small value. Those that depend on data are loads."""
         for node in self._ancestors(value, lambda v: v in self._elements or not is_small(v.shape)):
             for position, output in enumerate(node.outputs):
-                found = (self._element(node, position, point) for point in points(output.shape))
-                self._elements[output] = list(found)
+                if is_small(output.shape):
+                    found = (self._element(node, position, at) for at in points(output.shape))
+                    self._elements[output] = list(found)
         if value not in self._elements:
             return [load(value, point) for point in points(value.shape)]
         return self._elements[value]
