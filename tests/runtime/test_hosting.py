@@ -48,6 +48,14 @@ def test_a_classifier_never_calls_back():
     assert (labels.shape, labels.dtype, chances) == ((0,), object, [])
 
 
+@pytest.mark.parametrize(
+    ("text", "feed"), [(CLASSIFIER, None), (GREETER, {"name": ["Bo", "Ann"], "greeting": "hi "})]
+)
+def test_verify_follows_handles(text, feed):
+    verification = onnxc.verify(parse(text, opset=20, known=np.array("hi Ann", object)), feed)
+    assert verification, str(verification)
+
+
 def test_export_names_what_needs_python(tmp_path):
     with pytest.raises(onnxc.UnsupportedError, match=r"the ZipMap node.*'label' \(string"):
         export(onnxc.compile(parse(CLASSIFIER))._artifact, tmp_path, "m")

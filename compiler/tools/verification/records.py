@@ -29,6 +29,8 @@ from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import View
 from onnxc.ir.values import Value
 from onnxc.pipeline import Build
+from onnxc.runtime.handles import Table
+from onnxc.runtime.tensors import STRING
 from onnxc.tools.engines import open_onnxruntime
 from onnxc.tools.observing import ObservedModel, Words
 
@@ -43,7 +45,10 @@ def key_of(value: Value) -> Key:
 
 @dataclass
 class Record:
-    """`computed` is in order of execution. `passed` is what the readers were given instead."""
+    """`computed` is in order of execution. `passed` is what the readers were given instead.
+
+    Stages in step share one `table`, so that a handle means the same to all.
+    """
 
     graph: Graph
     computed: dict[Key, Any] = field(default_factory=dict)
@@ -51,6 +56,7 @@ class Record:
     makers: dict[Key, Node] = field(default_factory=dict)
     symbols: Mapping[Atom, int] = field(default_factory=dict)
     running: Node | None = None
+    table: Table | None = None
 
     def add(self, node: Node, value: Value, array: Array, guide: Mapping[Key, Any]) -> Array:
         """Keep a result, and return what its readers should see."""
@@ -131,9 +137,10 @@ def evaluate(record: Record, imported: Imported, feed: Mapping[str, Any], earlie
         if value.name and value.data is not None:
             record.computed[value.name] = record.passed[value.name] = value.data
     frame = _GuidedFrame(record, earlier, earlier.passed)
-    frame.symbols, arrays = imported.bind(feed)
+    frame.table = record.table = earlier.table or Table(imported.strings)
+    frame.symbols, arrays = imported.bind(feed, frame.table)
     record.symbols = frame.symbols
-    record.finish(frame.run(record.graph, arrays))
+    record.finish(list(map(frame.table.decode, frame.run(record.graph, arrays), imported.outputs)))
 
 
 def shake(
@@ -142,8 +149,10 @@ def shake(
     """Run a stage again with disturbed floats, in step with itself at the shared tensors."""
     shaken = Record(record.graph.with_nodes(record.graph, plan=None))
     frame = _ShakenFrame(shaken, {k: x for k, x in record.passed.items() if k in shared}, sign)
-    frame.symbols, arrays = imported.bind(feed)
-    shaken.finish(frame.run(shaken.graph, list(map(frame.shaken, arrays))))
+    frame.table = record.table or Table(imported.strings)
+    frame.symbols, arrays = imported.bind(feed, frame.table)
+    results = frame.run(shaken.graph, list(map(frame.shaken, arrays)))
+    shaken.finish(list(map(frame.table.decode, results, imported.outputs)))
     return shaken
 
 
@@ -172,7 +181,8 @@ def run_kernels(
                 live = np.frombuffer(memoryview(memory), value.dtype).reshape(shape)
                 live[...] = record.add(step.node, value, live.copy(), earlier.passed)
 
-    is_in_reach = build.artifact.target == "cpu"  # a device's addresses mean nothing here
+    # A device's addresses mean nothing here, and neither do the handles of the call's own table.
+    is_in_reach = build.artifact.target == "cpu" and not build.artifact.host
     model = ObservedModel(build.artifact, threads, observe if is_in_reach else lambda *_: None)
     record.finish(model.run(None, feed))
 
@@ -189,6 +199,7 @@ def run_onnxruntime(model: onnx.ModelProto, imported: Imported, feed: Mapping[st
         save_model(probed, path := Path(folder, "model.onnx"))
         arrays = open_onnxruntime(str(path), 1, optimize=False)(feed)
     results: dict[Key, Any] = dict(zip(names + inner, arrays))
-    record = Record(imported.graph, results.copy(), results)
+    numeric = {k: x for k, x in results.items() if isinstance(x, np.ndarray) and x.dtype != STRING}
+    record = Record(imported.graph, numeric.copy(), numeric)
     record.computed.update(enumerate(results[name] for name in names))
     return record
