@@ -59,12 +59,19 @@ failed:
   store i32 %failure, ptr %status
   ret i1 true
 finished:
+  store i32 {Status.STOPPED:d}, ptr %status
+  %stop = call i1 @report(ptr %call, i64 %step, ptr %arguments)
+  ret i1 %stop
+}}
+
+; Tell the observer, if there is one, that a step is done. Return whether to stop.
+define internal i1 @report(ptr %call, i64 %step, ptr %arguments) {{
+entry:
   %observe = call ptr @service(ptr %call, i64 {Call.observe.offset})
   %is_observed = icmp ne ptr %observe, null
   br i1 %is_observed, label %report, label %done
 report:
   %answer = call i32 %observe(ptr %call, i64 %step, ptr %arguments)
-  store i32 {Status.STOPPED:d}, ptr %status
   %stop = icmp ne i32 %answer, 0
   ret i1 %stop
 done:
@@ -117,9 +124,8 @@ class HostProgram:
         self._read_inputs(graph, shapes)
         self._graph(graph, [str(slot) for slot in range(len(graph.outputs))])
         self._write_outputs(graph)
-        symbols = dict.fromkeys(step.kernel.function.symbol for step in self.steps)
         lines = [
-            *(f"declare i32 @{symbol}(ptr, i64, i64, i64)" for symbol in symbols),
+            *self._declarations(),
             SIZE_FUNCTIONS + _SUPPORT,
             f"define i32 @{ENTRY}(ptr %call, ptr %weights, ptr %inputs, ptr %outputs) {{",
             f"  %arguments = alloca [{self._words} x i64], align 64\n  %status = alloca i32",
@@ -127,6 +133,10 @@ class HostProgram:
             f"{self._code.body()}\n  ret i32 0\n{_EXITS}\n}}\n",
         ]
         self.source = "\n".join(lines)
+
+    def _declarations(self) -> list[str]:
+        symbols = dict.fromkeys(step.kernel.function.symbol for step in self.steps)
+        return [f"declare i32 @{symbol}(ptr, i64, i64, i64)" for symbol in symbols]
 
     def _new_slots(self, count: int = 1) -> int:
         self.slots += count
@@ -171,10 +181,17 @@ class HostProgram:
         code.leave_if(code.value(f"icmp eq ptr {memory}, null"), Status.OUT_OF_MEMORY.name)
         return memory
 
-    def _copy(self, target: str, value: Value, source: str | None = None) -> None:
-        source = source or self._address(value)
-        operands = f"ptr {target}, ptr {source}, i64 {self._code.size(value.nbytes)}"
+    def _copy(self, target: str, value: Value) -> None:
+        self._fill(target, self._address(value), value.nbytes)
+
+    def _fill(self, target: str, source: str, size: Size) -> None:
+        """Copy to a tensor from the host's memory."""
+        operands = f"ptr {target}, ptr {source}, i64 {self._code.size(size)}"
         self._code.line(f"call void @llvm.memcpy.p0.p0.i64({operands}, i1 false)")
+
+    def _readable(self, value: Value) -> str:
+        """Return an address at which the host can read a tensor."""
+        return self._address(value)
 
     def _require(self, holds: str, message: str, *details: str) -> None:
         code, failing, following = self._code, self._code.label(), self._code.label()
@@ -217,7 +234,7 @@ class HostProgram:
                         arenas[place.arena] = self._reserve(self._new_slots(), size)
                     code.known[value] = self._offset(arenas[place.arena], place.offset)
             for value, result in zip(node.outputs, results):
-                self._copy(self._address(value), value, result)
+                self._fill(self._address(value), result, value.nbytes)
             self._node(node, {v: plan.overwrites[v] for v in node.outputs if v in plan.overwrites})
             if node.op.binds():
                 self._run_checks()
@@ -229,7 +246,7 @@ class HostProgram:
             start = op.start * op.source.dtype.itemsize
             known[node.output] = self._offset(self._address(op.source), start)
         elif isinstance(op, Bind):
-            known[op.symbol] = self._load(self._address(op.source), op.position)
+            known[op.symbol] = self._load(self._readable(op.source), op.position)
         elif isinstance(op, Entropy):
             self._draw(op, self._address(node.output))
         elif isinstance(op, If):
@@ -243,7 +260,9 @@ class HostProgram:
         if not isinstance(node.op, Host):
             return []
         self.host_steps.append(node.op.step)
-        return call_step(self._code, len(self.host_steps) - 1, node.op, node.outputs, self._address)
+        return call_step(
+            self._code, len(self.host_steps) - 1, node.op, node.outputs, self._readable
+        )
 
     def _launch(self, node: Node, kernel: Kernel) -> None:
         code = self._code
@@ -254,10 +273,7 @@ class HostProgram:
         if kernel.scratch:
             scratch = self._reserve(self._scratch_slot, code.size(starts[-1] * THREADS.dim))
             arguments += [f"ptr {self._offset(scratch, start)}" for start in starts[:-1]]
-        arguments += [f"i64 {code.size(size)}" for size in (*kernel.sizes, starts[-1])]
-        for position, argument in enumerate(arguments):
-            code.line(f"store {argument}, ptr {code.word('%arguments', position)}")
-        self._words = max(self._words, len(arguments))
+        self._pass([*arguments, *(f"i64 {code.size(n)}" for n in (*kernel.sizes, starts[-1]))])
         failed = code.value(
             f"call i1 @launch(ptr %call, ptr %status, ptr @{kernel.function.symbol},"
             f" ptr %arguments, i64 {code.size(kernel.tasks)}, i64 {code.size(kernel.cycles)},"
@@ -265,19 +281,29 @@ class HostProgram:
         )
         code.leave_if(failed, "FAILED")
         self.steps.append(Step(node, kernel))
+        self._add_faults(kernel)
+
+    def _pass(self, arguments: Sequence[str]) -> None:
+        for position, argument in enumerate(arguments):
+            self._code.line(f"store {argument}, ptr {self._code.word('%arguments', position)}")
+        self._words = max(self._words, len(arguments))
+
+    def _add_faults(self, kernel: Kernel) -> None:
         messages = map(out_of_range, kernel.faults)
         self.failures += [text.replace("{", "{{").replace("}", "}}") for text in messages]
 
     def _draw(self, op: Entropy, target: str) -> None:
         """The system is asked each time, so that forked processes differ."""
         code = self._code
+        drawn = code.cell()
         if op.reproducible:
             counter = self._load("%call", Call.draws.offset // 8, "ptr")
             count = code.value(f"atomicrmw add ptr {counter}, i64 1 monotonic")
-            code.line(f"store i64 {count}, ptr {target}")
+            code.line(f"store i64 {count}, ptr {drawn}")
         else:
-            error = code.value(f"call i32 @getentropy(ptr {target}, i64 8)")
+            error = code.value(f"call i32 @getentropy(ptr {drawn}, i64 8)")
             self._require(code.value(f"icmp eq i32 {error}, 0"), "the system gave no random bytes")
+        self._fill(target, drawn, 8)
 
     def _if(self, op: If, outputs: Sequence[Value]) -> None:
         code = self._code
@@ -319,7 +345,7 @@ class HostProgram:
             code.leave_if(code.compare("sge", done, limit), end)
             carried.bind(body.inputs)
             if op.conditional:
-                flag = self._load(self._address(body.inputs[0]), kind="i8")
+                flag = self._load(self._readable(body.inputs[0]), kind="i8")
                 code.leave_if(code.value(f"icmp eq i8 {flag}, 0"), end)
             code.leave_if(code.value("call i1 @is_cancelled(ptr %call)"), Status.STOPPED.name)
             parity = code.value(f"and i64 {done}, 1")

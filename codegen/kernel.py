@@ -1,5 +1,7 @@
 """A generated kernel, and what the host program must know to launch it."""
 
+from __future__ import annotations
+
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +39,8 @@ class Kernel:
 
     At run time it gets one array of words: the buffers, the scratch buffers of thread 0, the
     sizes, and the distance in bytes from one thread's scratch to the next one's.
+
+    On a device, a node may need `earlier` kernels to run before its last one.
     """
 
     function: Function
@@ -46,3 +50,4 @@ class Kernel:
     tasks: Size
     cycles: Size
     faults: tuple[Origin, ...]
+    earlier: tuple[Kernel, ...] = ()

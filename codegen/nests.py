@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Shape, Size
-from onnxc.ir.expr import Expr, Rewriter, binding, load
+from onnxc.ir.expr import Apply, Expr, Rewriter, binding, load, subexpressions
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import Flattener, Loops, loop_variables, own_offset, reshaped
 from onnxc.ir.patterns import members
 from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import Contract, Map, Reduce, Scan, accumulator
 from onnxc.ir.values import Value
+
+_OPS_IN_A_NAME = 4
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,11 @@ def nest_of(node: Node, flatten: Flattener) -> Nest:
         steps = tuple(loop_variables(dims.indices(op.extents, "k")))
         return replace(nest, steps=steps, fold=op.with_exprs(flatten))
     return nest
+
+
+def kernel_name(node: Node) -> str:
+    primitives = members(node)
+    kind = "rows" if getattr(node.op, "kind", "") == "rows" else type(primitives[0].op).__name__
+    exprs = subexpressions(*(expr for member in primitives for expr in member.op.exprs()))
+    ops = dict.fromkeys(e.op for e in exprs if isinstance(e, Apply) and e.loads and e.op != "guard")
+    return "_".join([kind.lower(), *list(ops)[:_OPS_IN_A_NAME]])

@@ -36,6 +36,8 @@ class Source:
     No name comes from the model. `overwrites` maps outputs to the inputs that they replace.
     """
 
+    task_parameters: tuple[str, ...] = ("first", "last")
+
     def __init__(self, outputs: Sequence[Value], overwrites: Mapping[Value, Value]) -> None:
         self.flatten = Flattener()
         self.libraries: dict[str, None] = {}
@@ -187,7 +189,9 @@ class Source:
 
     def finish(self, name: str, tasks: Size, cycles: Size) -> Kernel:
         buffers = {**self._buffers, **self._scratch}
-        parameters = ", ".join([*buffers.values(), *self._parameters.values(), "first", "last"])
+        parameters = ", ".join(
+            [*buffers.values(), *self._parameters.values(), *self.task_parameters]
+        )
         body = "".join(f"    {line}\n" for line in [*self._blocks[0].lines, "return 0"])
         function = Function(
             name,

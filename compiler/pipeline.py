@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import onnx
 import onnxc
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.host import HostProgram
+from onnxc.codegen.kernel import Function
 from onnxc.dumps import Dump
 from onnxc.errors import TargetError
 from onnxc.frontend.examples import example_sizes
@@ -25,14 +27,18 @@ from onnxc.ir.costs import Costs
 from onnxc.ir.graph import Graph
 from onnxc.passes.order import HIGHEST_LEVEL, selected_passes
 from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.cuda.device import CUDA, EMULATOR
 from onnxc.runtime.handles import Table
 from onnxc.runtime.model import Model, thread_count
 from onnxc.runtime.steps import HostPart
 from onnxc.runtime.tensors import is_numeric
 from onnxc.specializing import SpecializingModel
-from onnxc.targets.cpu.arch import Arch, find_arch
-from onnxc.targets.cpu.objects import Compiler
-from onnxc.targets.cpu.schedule import schedule
+from onnxc.targets.cpu import arch as cpu
+from onnxc.targets.cpu.target import CpuTarget
+from onnxc.targets.cuda import arch as cuda
+from onnxc.targets.cuda.target import CudaTarget
+
+Target = CpuTarget | CudaTarget
 
 Progress = Callable[[str, int, int], None]  # what is being done, and how much of how much is done
 Watcher = Callable[[Imported, "Stage"], None]  # sees each stage before the next is made
@@ -54,7 +60,8 @@ def compile(
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
     Args:
-        arch: The CPUs to compile for, such as "x86-64-v3" or "aarch64". By default, this one.
+        target: "cpu", "cuda", or "cuda-emulator" to run the CUDA kernels on the CPU.
+        arch: What to compile for, such as "x86-64-v3" or "sm_80". By default, this machine.
         opt_level: 0 for no optimization, 1 to fold and simplify, 2 to fuse, 3 to choose layouts.
         disable_passes: The names of passes to leave out.
         shapes: Fixed shapes for inputs, by name.
@@ -139,7 +146,7 @@ class Build:
 
     imported: Imported
     stages: Sequence[Stage]
-    arch: Arch
+    arch: cpu.Arch | cuda.Arch
     program: HostProgram
     artifact: Artifact
     compiled: int
@@ -151,9 +158,9 @@ def build(
     progress: Progress = lambda *_: None,
     watch: Watcher = lambda *_: None,
 ) -> Build:
-    if options.target != "cpu":
-        raise TargetError(f"unknown target {options.target!r}: choose cpu")
-    arch = find_arch(options.arch)
+    cache = Cache()
+    target = _target(options, cache)
+    arch = target.arch
     passes = selected_passes(options.opt_level, options.disable_passes)
     progress("import", 0, len(passes) + 1)
     start = time.perf_counter()
@@ -176,26 +183,34 @@ def build(
 
     progress("kernels", 0, 1)
     shapes = [entry.shape for entry in imported.inputs]
-    program = HostProgram(stages[-1].graph, shapes, partial(schedule, machine=arch.machine))
-    cache = Cache()
+    program = target.program(stages[-1].graph, shapes)
     if dump:
         dump.memory_plan(stages[-1].graph)
-        _dump_code(dump, program, Compiler(arch, cache))
-    objects = _objects(program, Compiler(arch, cache), progress)
+        _dump_code(dump, program, target)
+    objects = _objects(target.jobs(program), progress)
     if cache.misses:
         cache.trim()
     notes = _notes(model, imported, stages[-1].graph)
-    artifact = _artifact(imported, arch, program, objects, notes)
+    artifact = _artifact(imported, target, program, objects, notes)
     return Build(imported, stages, arch, program, artifact, cache.misses)
 
 
-def _dump_code(dump: Dump, program: HostProgram, compiler: Compiler) -> None:
+def _target(options: Options, cache: Cache) -> Target:
+    if options.target == "cpu":
+        return CpuTarget(options.arch, cache)
+    if options.target not in (CUDA, EMULATOR):
+        raise TargetError(f"unknown target {options.target!r}: choose cpu, {CUDA} or {EMULATOR}")
+    return CudaTarget(options.target, options.arch, cache)
+
+
+def _dump_code(dump: Dump, program: HostProgram, target: Target) -> None:
     dump.write("host", {"ll": program.source})
-    for function in dict.fromkeys(step.kernel.function for step in program.steps):
-        steps = (step for step in program.steps if step.kernel.function == function)
-        users = "".join(f"# {', '.join(map(str, step.node.origins))}\n" for step in steps)
-        listing, assembly = compiler.listings(compiler.lowered(function))
-        dump.write(function.symbol, {"py": users + function.source, "ll": listing, "s": assembly})
+    users: dict[Function, str] = defaultdict(str)
+    for step in program.steps:
+        for kernel in (*step.kernel.earlier, step.kernel):
+            users[kernel.function] += f"# {', '.join(map(str, step.node.origins))}\n"
+    for function, comments in users.items():
+        dump.write(function.symbol, {"py": comments + function.source, **target.listings(function)})
 
 
 def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:
@@ -204,14 +219,7 @@ def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[s
     return {"onnxc": onnxc.__version__, "model": summarize(model), "example": example}
 
 
-def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> list[bytes]:
-    functions = dict.fromkeys(step.kernel.function for step in program.steps)
-    libraries = dict.fromkeys(library for function in functions for library in function.libraries)
-    jobs = [
-        *(partial(compiler.kernel, function) for function in functions),
-        *(partial(compiler.module, library, optimize=True) for library in libraries),
-        partial(compiler.module, program.source, optimize=False),
-    ]
+def _objects(jobs: Sequence[Callable[[], bytes]], progress: Progress) -> list[bytes]:
     objects = []
     for number, job in enumerate(jobs):
         progress("kernels", number, len(jobs))
@@ -221,7 +229,7 @@ def _objects(program: HostProgram, compiler: Compiler, progress: Progress) -> li
 
 def _artifact(
     imported: Imported,
-    arch: Arch,
+    target: Target,
     program: HostProgram,
     objects: list[bytes],
     notes: dict[str, Any],
@@ -240,10 +248,10 @@ def _artifact(
         for step in program.steps
     ]
     return Artifact(
-        target="cpu",
-        arch=arch.name,
-        triple=arch.triple,
-        features=arch.features,
+        target=target.name,
+        arch=target.arch.name,
+        triple=target.host_arch.triple,
+        features=target.host_arch.features,
         inputs=inputs,
         outputs=imported.outputs,
         defaults=defaults,
@@ -253,4 +261,5 @@ def _artifact(
         objects=objects,
         weights=program.weights.block(),
         host=None if is_native else host.described(),
+        device=target.device(program),
     )

@@ -30,7 +30,7 @@ def plan_memory(graph: Graph, machine: Machine) -> Graph:
     graph = _with_own_outputs(graph)
     results = set(graph.outputs)
     graph = graph.with_nodes(
-        _as_view(node) if results.isdisjoint(node.outputs) else node for node in graph
+        _as_view(node, machine) if results.isdisjoint(node.outputs) else node for node in graph
     )
     buffers, overwrites = _buffers(graph)
     arenas: dict[int, list[_Buffer]] = {}
@@ -58,10 +58,11 @@ def _with_own_outputs(graph: Graph) -> Graph:
     return graph.with_nodes(nodes, outputs=tuple(outputs))
 
 
-def _as_view(node: Node) -> Node:
+def _as_view(node: Node, machine: Machine) -> Node:
     if isinstance(node.op, Map) and isinstance(access := node.op.body, Load):
         start = offset_of(access) - own_offset(node.output.shape)
-        if all(isinstance(variable, Symbol) for variable in variables_of(start)):
+        is_fixed = all(isinstance(variable, Symbol) for variable in variables_of(start))
+        if is_fixed and start * access.dtype.itemsize % machine.alignment == 0:
             return Node(View(access.source, start), node.outputs, node.origins)
     return node
 

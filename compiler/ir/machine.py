@@ -10,12 +10,16 @@ TALLEST_TILE = 8  # each row of a tile keeps a pointer in a general register
 
 @dataclass(frozen=True)
 class Machine:
-    """`cache_bytes` is what one core can count on. `has_masks` means that masking is free."""
+    """`cache_bytes` is what one core can count on. `has_masks` means that masking is free.
+
+    Kernels rely on every tensor starting at a multiple of `alignment` bytes.
+    """
 
     vector_bytes: int
     registers: int
     has_masks: bool
     cache_bytes: int
+    alignment: int = 1
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

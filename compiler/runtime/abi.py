@@ -46,8 +46,30 @@ class Call(ctypes.Structure):
         # output's shape arrives with -1 for each size that the step decides. Its data is the
         # service's, and lasts until the next step.
         ("host_step", ctypes.c_void_p),
-        # The table of an accelerator's services. Optional.
+        # `DeviceServices`, for an artifact that has code for a device.
         ("device", ctypes.c_void_p),
         # i64 *: how many seeded random draws all the calls of this model have made.
         ("draws", ctypes.c_void_p),
+    )
+
+
+class DeviceServices(ctypes.Structure):
+    """With these, the weights and all tensors are at addresses in the device's memory.
+
+    Each takes the call first, and returns nothing. It has succeeded if it sets `answer`.
+    """
+
+    _fields_ = (
+        # Null before each service. Afterwards, the address that it gives, or any other.
+        ("answer", ctypes.c_void_p),
+        # (slot, bytes, kept): as `reserve`.
+        ("allocate", ctypes.c_void_p),
+        # (target, source, bytes), within the device, and from the host to it.
+        ("copy", ctypes.c_void_p),
+        ("upload", ctypes.c_void_p),
+        # (source, bytes): gives a copy on the host, which lasts until the next launch or copy.
+        ("download", ctypes.c_void_p),
+        # (kernel, blocks, failures before its own, words): the words are its buffers, its sizes,
+        # and the number of bytes in each buffer.
+        ("launch", ctypes.c_void_p),
     )

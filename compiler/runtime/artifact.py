@@ -54,6 +54,12 @@ class Artifact:
     objects: Sequence[bytes]
     weights: Array
     host: Mapping[str, Any] | None = None
+    device: Mapping[str, Any] | None = None
+
+    @property
+    def host_objects(self) -> Sequence[bytes]:
+        """With a `device`, all but the first object are its code, which that field describes."""
+        return self.objects[:1] if self.device else self.objects
 
     def default(self, info: TensorInfo) -> Array:
         offset, shape = self.defaults[info.name]

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,10 @@ class Model:
     def _workspace(self) -> Workspace:
         artifact, host = self._artifact, self._host
         compiled = hosting.as_compiled(artifact, host) if host else artifact
-        workspace = Workspace(compiled, self._library, self._threads, self._draws)
+        kind: type[Workspace] = Workspace
+        if artifact.device:
+            kind = import_module("onnxc.runtime.cuda.workspace").DeviceWorkspace
+        workspace = kind(compiled, self._library, self._threads, self._draws)
         if host:
             workspace.invoke = hosting.hosted(workspace.invoke, workspace.call, artifact, host)
         return workspace
@@ -147,7 +151,7 @@ class Model:
         if obstacle := self._artifact.obstacle():
             raise TargetError(f"the model {obstacle}")
         try:
-            return native.Library(self._artifact.objects, [abi.ENTRY])
+            return native.Library(self._artifact.host_objects, [abi.ENTRY])
         except RuntimeError as error:
             raise ArtifactError(f"the model's code cannot be linked: {error}") from error
 

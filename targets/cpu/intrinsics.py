@@ -28,7 +28,7 @@ from onnxc.targets.cpu.numba_types import (
 )
 from onnxc.targets.cpu.vectors import I8, I32, I64, element_type
 
-__all__ = ["NAMESPACE"]
+__all__ = ["DTYPES", "NAMESPACE"]
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "xor", *COMPARISONS)},
@@ -57,8 +57,9 @@ def _define_binary(op: str, name: str | Callable[..., Any]) -> None:
     @intrinsic(name, typer, *() if isinstance(name, str) else _WITH_A_VECTOR)
     def _(site: Site) -> Any:
         if not isinstance(site.result, Vector):
-            pick = "llvm.smin.i64" if op == "min" else "llvm.smax.i64"
-            return site.vectors.call(pick, I64, site.integer(0), site.integer(1))
+            both = site.integer(0), site.integer(1)
+            wins = site.builder.icmp_signed("<" if op == "min" else ">", *both)
+            return site.builder.select(wins, *both)
         dtype = element_of(*site.kinds)
         operands = site.vector(0, dtype), site.vector(1, dtype)
         if op in ("//", "%"):
@@ -147,8 +148,10 @@ _define_unary("not", operator.invert)
 for _op in "add", "mul", "min", "max", "and", "or":
     _define_fold(_op)
 _NARROW = (name for name in dir(ml_dtypes) if name.startswith(("bfloat", "float", "int", "uint")))
-for _dtype in *"?bBhHiIqQefd", *(getattr(ml_dtypes, name) for name in _NARROW):
-    _define_casts(np.dtype(np.dtype(_dtype).name))
+_ALL = map(np.dtype, (*"?bBhHiIqQefd", *(getattr(ml_dtypes, name) for name in _NARROW)))
+DTYPES = {type_name(dtype): np.dtype(dtype.name) for dtype in _ALL}
+for _dtype in DTYPES.values():
+    _define_casts(_dtype)
 for _kind in "", "_indexed":
     _define_accesses(
         _kind,

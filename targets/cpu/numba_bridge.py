@@ -11,7 +11,8 @@ from numba.core import codegen, compiler, registry
 from onnxc.codegen.kernel import Function
 from onnxc.targets.cpu.arch import Arch
 from onnxc.targets.cpu.intrinsics import NAMESPACE
-from onnxc.targets.cpu.numba_types import ARCH, Buffer
+from onnxc.targets.cpu.numba_types import VECTORS, Buffer
+from onnxc.targets.cpu.vectors import Vectors
 
 
 class _Collector(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -30,13 +31,13 @@ def lower(function: Function, arch: Arch) -> str:
     arguments = (*map(Buffer, function.buffers), *[types.int64] * (function.sizes + 2))
     typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library = _Collector(target.codegen(), function.name)
-    token = ARCH.set(arch)
+    token = VECTORS.set(lambda builder, lanes: Vectors(builder, arch, lanes))
     try:
         result = compiler.compile_extra(
             typing, target, scope[function.name], arguments, types.int64, flags, {}, library=library
         )
     finally:
-        ARCH.reset(token)
+        VECTORS.reset(token)
     return library.text.replace(result.fndesc.mangled_name, "body") + _entry(function)
 
 

@@ -14,10 +14,10 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from onnxc.ir.dtypes import BOOL, FLOAT64, INT64, DType, is_float
-from onnxc.targets.cpu.arch import Arch
 from onnxc.targets.cpu.vectors import I8, I64, Vectors, element_type
 
-ARCH: ContextVar[Arch] = ContextVar("arch")
+# What emits the instructions of the target, given a builder and a number of lanes.
+VECTORS: ContextVar[Callable[[Any, int], Vectors]] = ContextVar("vectors")
 NAMESPACE: dict[str, Any] = {"inf": float("inf"), "nan": float("nan")}
 
 
@@ -65,7 +65,7 @@ class Site:
         self.vectors = self.widened(lanes_of(self.result, *self.kinds))
 
     def widened(self, lanes: int) -> Vectors:
-        return Vectors(self.builder, ARCH.get(), lanes)
+        return VECTORS.get()(self.builder, lanes)
 
     def integer(self, position: int) -> Any:
         value = self.arguments[position]
@@ -83,13 +83,16 @@ class Site:
 
 
 def intrinsic(
-    name: str | Callable[..., Any], typer: Callable[..., Any], *patterns: tuple[Any, ...]
+    name: str | Callable[..., Any],
+    typer: Callable[..., Any],
+    *patterns: tuple[Any, ...],
+    namespace: dict[str, Any] = NAMESPACE,
 ) -> Callable[[Callable[[Site], Any]], None]:
     """Define a function for kernels, or extend an operator to the patterns of argument types."""
     if isinstance(name, str):
         function: Any = lambda *_: None  # noqa: E731 - only its identity matters
         function.__name__ = function.__qualname__ = name
-        NAMESPACE[name] = function
+        namespace[name] = function
     else:
         function = name
 

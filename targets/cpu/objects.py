@@ -22,12 +22,12 @@ class Compiler:
         self.arch, self._cache = arch, cache
 
     def kernel(self, function: Function) -> bytes:
-        key = digest(_toolchain(), self.arch, function)
-        return self._cache.fetch(key, lambda: self._emit(self.lowered(function), optimize=True))
+        key = digest(toolchain(), self.arch, function)
+        return self._cache.fetch(key, lambda: self.emit(self.lowered(function), optimize=True))
 
     def module(self, source: str, *, optimize: bool) -> bytes:
-        key = digest(_toolchain(), self.arch, source, optimize)
-        return self._cache.fetch(key, lambda: self._emit(source, optimize))
+        key = digest(toolchain(), self.arch, source, optimize)
+        return self._cache.fetch(key, lambda: self.emit(source, optimize))
 
     def lowered(self, function: Function) -> str:
         # Importing Numba takes longer than a whole compile from the cache.
@@ -39,7 +39,7 @@ class Compiler:
             machine, module = self._prepared(source, optimize=True)
             return str(module), machine.emit_assembly(module)
 
-    def _emit(self, source: str, optimize: bool) -> bytes:
+    def emit(self, source: str, optimize: bool) -> bytes:
         with _llvm:
             machine, module = self._prepared(source, optimize)
             return bytes(machine.emit_object(module))
@@ -74,7 +74,7 @@ def _machine(arch: Arch, optimize: bool) -> Any:
 
 
 @cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """Whatever, besides its source, decides the code of a kernel."""
     names = "approximations", "intrinsics", "memory", "numba_bridge", "numba_types", "vectors"
     here = Path(__file__)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from onnxc.codegen.expressions import Emitter
 from onnxc.codegen.kernel import Kernel
-from onnxc.codegen.nests import Nest, Store, nest_of
+from onnxc.codegen.nests import Nest, Store, kernel_name, nest_of
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size
-from onnxc.ir.expr import Apply, Const, Expr, Rewriter, binding, load, subexpressions
+from onnxc.ir.expr import Const, Expr, Rewriter, binding, load
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, own_offset, ravel, stride_along, unravel
 from onnxc.ir.machine import Machine
@@ -19,8 +19,6 @@ from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import Plan, cycles_of, open_loops, plan_nest, write_nest, write_tasks
 from onnxc.targets.cpu.products import ProductWriter, as_product
 from onnxc.targets.cpu.sorting import write_sort
-
-_OPS_IN_A_NAME = 4
 
 
 def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) -> Kernel:
@@ -33,15 +31,7 @@ def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) ->
         tasks, cycles = _rows(source, node.op, machine)
     else:
         tasks, cycles = _nest(source, nest_of(node, source.flatten), machine)
-    return source.finish(_name(node), tasks, cycles)
-
-
-def _name(node: Node) -> str:
-    primitives = members(node)
-    kind = "rows" if getattr(node.op, "kind", "") == "rows" else type(primitives[0].op).__name__
-    exprs = subexpressions(*(expr for member in primitives for expr in member.op.exprs()))
-    ops = dict.fromkeys(e.op for e in exprs if isinstance(e, Apply) and e.loads and e.op != "guard")
-    return "_".join([kind.lower(), *list(ops)[:_OPS_IN_A_NAME]])
+    return source.finish(kernel_name(node), tasks, cycles)
 
 
 def _nest(source: Source, nest: Nest, machine: Machine) -> tuple[Size, Size]:

@@ -1,0 +1,1 @@
+"""Running artifacts on an NVIDIA GPU, or on the emulator of one."""

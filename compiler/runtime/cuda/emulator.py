@@ -1,0 +1,227 @@
+"""A device that runs the kernels' own code on the CPU, and checks what a GPU would let pass."""
+
+import ctypes
+import mmap
+import threading
+from bisect import bisect_right, insort
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from onnxc.errors import TargetError
+from onnxc.runtime import native
+from onnxc.runtime.cuda.device import (
+    EMULATOR,
+    MOST_BLOCKS,
+    MOST_SHARED_BYTES,
+    MOST_THREADS,
+    WARP,
+    Copy,
+    DeviceCode,
+    Launch,
+)
+from onnxc.runtime.tensors import Array
+
+_STATE = "thread", "block", "site", "limits", "shared", "table", "wait", "abandon"
+_STACK_BYTES = (64 << 10) + 320  # the odd part keeps the stacks out of each other's cache sets
+_ALLOCATION_ALIGNMENT = 256
+_PROBLEMS = {
+    1: "touches byte {offset} of {buffer}, which is outside it",
+    2: "makes a misaligned access at byte {offset} of {buffer}",
+    3: "is not at the barrier where others of its block wait",
+    4: "is not at the instruction where others of its warp wait",
+}
+_one_at_a_time = threading.RLock()  # the state of the running kernel is global
+
+
+class EmulatorError(TargetError):
+    """A kernel, or the host program, did something that is undefined on a GPU."""
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("kernel", "arguments", "limits")),
+        ("blocks", ctypes.c_int32),
+        ("threads", ctypes.c_int32),
+        ("shared_bytes", ctypes.c_int64),
+        ("backwards", ctypes.c_int32),
+        ("stacks", ctypes.c_void_p),
+        ("report", ctypes.c_int64 * 5),
+    )
+
+
+class Emulator:
+    """It is its own stream, and does all work at once.
+
+    Each warp runs alone up to its next barrier. If `runs_backwards`, then blocks, warps and lanes
+    go in the opposite order, which changes the results of a kernel that has a race.
+    """
+
+    identity: tuple[int, int] | None = None
+    handle = 0
+    runs_backwards = False
+
+    def __init__(self, code: DeviceCode) -> None:
+        self._kernels = code.kernels
+        self._memory: dict[int, Array] = {}
+        self._addresses: list[int] = []
+        with _one_at_a_time:
+            self._scheduler, self._stacks = _scheduler()
+        state = {f"emulator_{name}": self._scheduler[f"emulator_{name}"] for name in _STATE}
+        symbols = [kernel.symbol for kernel in code.kernels]
+        self._library = native.Library(code.images[EMULATOR], symbols, state)
+        self._launch = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._scheduler["emulator_launch"])
+
+    def current(self) -> AbstractContextManager[Any]:
+        return _one_at_a_time
+
+    def stream(self) -> "Emulator":
+        return self
+
+    def synchronize(self) -> None:
+        """There is never anything to wait for."""
+
+    def allocate(self, size: int) -> int:
+        try:
+            room = np.full(size + _ALLOCATION_ALIGNMENT, 0xFF, np.uint8)  # NaNs, until written
+        except (MemoryError, ValueError):
+            raise TargetError(
+                f"the emulator is out of memory: it needs {size} more bytes"
+            ) from None
+        memory = room[-room.ctypes.data % _ALLOCATION_ALIGNMENT :][:size]
+        self._memory[memory.ctypes.data] = memory
+        insort(self._addresses, memory.ctypes.data)
+        return int(memory.ctypes.data)
+
+    def free(self, address: int) -> None:
+        with _one_at_a_time:
+            self._addresses.remove(address)
+            del self._memory[address]
+
+    def room_at(self, address: int) -> int:
+        """Return how many bytes there are from an address to the end of its allocation."""
+        if not (position := bisect_right(self._addresses, address)):
+            return 0
+        start = self._addresses[position - 1]
+        return max(start + self._memory[start].size - address, 0)
+
+    def _require_allocated(self, address: int, size: int, what: str) -> None:
+        if size > self.room_at(address):
+            raise EmulatorError(f"{what}, of {size} bytes at {address:#x}, is not in device memory")
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        self._require_allocated(target, size, "a copy's target")
+        ctypes.memmove(target, source, size)
+
+    def download(self, target: int, source: int, size: int) -> None:
+        self._require_allocated(source, size, "a copy's source")
+        ctypes.memmove(target, source, size)
+
+    def graph(self, works: Sequence[Launch | Copy]) -> Callable[[], None]:
+        def replay() -> None:
+            for work in works:
+                self.submit(work)
+
+        return replay
+
+    def submit(self, work: Launch | Copy) -> None:
+        if isinstance(work, Copy):
+            self._require_allocated(work.source, work.size, "a copy's source")
+            self.upload(*work)
+        else:
+            self._check_limits(work)
+            self._run(work)
+
+    def _check_limits(self, work: Launch) -> None:
+        kernel = self._kernels[work.kernel]
+        limits = {
+            "blocks": (work.blocks, range(1, MOST_BLOCKS + 1)),
+            "threads in a block": (kernel.threads, range(WARP, MOST_THREADS + 1, WARP)),
+            "bytes of shared memory": (kernel.shared_bytes, range(MOST_SHARED_BYTES + 1)),
+        }
+        for what, (count, allowed) in limits.items():
+            if count not in allowed:
+                raise EmulatorError(f"{kernel.symbol} cannot be launched with {count} {what}")
+        for number, (address, size) in enumerate(zip(work.arguments[2:], work.limits)):
+            self._require_allocated(address, size, f"buffer {number} of {kernel.symbol}")
+
+    def _run(self, work: Launch) -> None:
+        kernel = self._kernels[work.kernel]
+        arguments, limits = ((ctypes.c_int64 * len(x))(*x) for x in (work.arguments, work.limits))
+        launch = _Launch(
+            self._library[kernel.symbol],
+            ctypes.addressof(arguments),
+            ctypes.addressof(limits),
+            work.blocks,
+            kernel.threads,
+            kernel.shared_bytes,
+            self.runs_backwards,
+            self._stacks.ctypes.data,
+        )
+        self._launch(ctypes.addressof(launch))
+        problem, buffer, offset, block, thread = launch.report
+        # A thread that meets a bad index leaves, and what the others do then is of no account.
+        if problem and not ctypes.c_int64.from_address(work.arguments[0]).value:
+            name = "shared memory" if buffer < 0 else f"buffer {buffer}"
+            text = _PROBLEMS[problem].format(offset=offset, buffer=name)
+            raise EmulatorError(f"in {kernel.symbol}, thread {thread} of block {block} {text}")
+
+
+def _x86_64() -> tuple[list[str], int, int]:
+    registers = "rbp", "rbx", "r12", "r13", "r14", "r15"
+    saving, restoring = [f"pushq %{r}" for r in registers], [f"popq %{r}" for r in registers[::-1]]
+    return [*saving, "movq %rsp, (%rdi)", "movq %rsi, %rsp", *restoring, "retq"], 64, 48
+
+
+def _aarch64() -> tuple[list[str], int, int]:
+    pairs = [
+        *(f"x{n}, x{n + 1}" for n in range(19, 31, 2)),
+        *(f"d{n}, d{n + 1}" for n in (8, 10, 12, 14)),
+    ]
+    saving, restoring = (
+        [f"{op} {p}, [sp, #{16 * n}]" for n, p in enumerate(pairs)] for op in ("stp", "ldp")
+    )
+    swap = ["mov x9, sp", "str x9, [x0]", "mov sp, x1"]
+    return ["sub sp, sp, #160", *saving, *swap, *restoring, "add sp, sp, #160", "ret"], 160, 88
+
+
+def scheduler_source(triple: str) -> str:
+    """`switch` saves the registers that calls preserve, and goes on with another stack's."""
+    lines, frame_bytes, return_offset = _x86_64() if triple.startswith("x86_64") else _aarch64()
+    instructions = r"\0A".join(lines)
+    return f"""
+%Stack = type [{_STACK_BYTES} x i8]
+{Path(__file__).with_suffix(".ll").read_text()}
+define weak void @switch(ptr %saved, ptr %other) naked noinline {{
+  call void asm sideeffect "{instructions}", "~{{memory}}"()
+  unreachable
+}}
+
+define internal ptr @new_frame(ptr %top, ptr %function) {{
+  %frame = getelementptr i8, ptr %top, i64 -{frame_bytes}
+  %return.at = getelementptr i8, ptr %frame, i64 {return_offset}
+  store ptr %function, ptr %return.at
+  ret ptr %frame
+}}
+"""
+
+
+@cache
+def _scheduler() -> tuple[native.Library, Array]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    triple = llvm.get_process_triple()
+    module = llvm.parse_assembly(scheduler_source(triple))
+    module.triple = triple
+    machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes.getModulePassManager().run(module, passes)
+    exports = [f"emulator_{name}" for name in (*_STATE, "launch")]
+    stacks = np.frombuffer(mmap.mmap(-1, MOST_THREADS * _STACK_BYTES, mmap.MAP_PRIVATE), np.uint8)
+    return native.Library([machine.emit_object(module)], exports), stacks

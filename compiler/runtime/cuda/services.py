@@ -1,0 +1,133 @@
+"""The device services of one running call: its memory, its stream, and a record of its work."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from onnxc.errors import TargetError
+from onnxc.runtime import abi, native
+from onnxc.runtime.cuda.device import MOST_BLOCKS, Allocation, Copy, Device, KernelInfo, Launch
+from onnxc.runtime.tensors import Array
+
+_DONE = 1
+_MOST_RECORDED = 1 << 14
+
+
+class IndexFault(Exception):
+    """A kernel met a bad index. The argument is the number of the artifact's failure."""
+
+
+class Services:
+    """`record` is the work since `begin`, or None if the same shapes may need other work."""
+
+    def __init__(self, device: Device, kernels: Sequence[KernelInfo], slots: int) -> None:
+        self.stream = device.stream()
+        self.slots: list[Allocation | None] = [None] * slots
+        self.record: list[Launch | Copy] | None = None
+        self.error: BaseException | None = None
+        self._device, self._kernels = device, kernels
+        self._downloads: list[Array] = []
+        self._fault = Allocation(device, 8)
+        self.clear_fault()
+
+    def begin(self) -> None:
+        self.record, self.error = [], None
+
+    def allocate(self, slot: int, size: int, kept: int = 0) -> int:
+        old = self.slots[slot]
+        if old and size <= old.size:
+            return old.address
+        # Something that grew is likely to grow again, as a decoder's cache does.
+        room = size + max(kept, size // 4) if old else size
+        self.record = self.slots[slot] = None
+        old = old if kept else None
+        new = self.slots[slot] = Allocation(self._device, room)
+        if old:
+            self.copy(new.address, old.address, kept)
+        return new.address
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            self._submit(Copy(target, source, size))
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        self.record = None
+        if size:
+            self.stream.upload(target, source, size)
+
+    def download(self, source: int, size: int) -> int:
+        self.record = None
+        self.check_fault()
+        self._downloads.append(self.fetch(source, (size,), np.dtype(np.uint8)))
+        return int(self._downloads[-1].ctypes.data)
+
+    def launch(self, number: int, blocks: int, failures: int, words: int) -> None:
+        if blocks <= 0:
+            return
+        kernel = self._kernels[number]
+        if blocks > MOST_BLOCKS:
+            raise TargetError(f"the inputs are too large: {kernel.symbol} needs {blocks} blocks")
+        count = kernel.buffers + kernel.sizes
+        values = tuple((c_int64 * (count + kernel.buffers)).from_address(words))
+        arguments = self._fault.address, failures, *values[:count]
+        self._submit(Launch(number, blocks, arguments, values[count:]))
+
+    def _submit(self, work: Launch | Copy) -> None:
+        self._downloads.clear()
+        self.stream.submit(work)
+        if self.record is not None:
+            self.record.append(work)
+            if len(self.record) > _MOST_RECORDED:
+                self.record = None
+
+    def fetch(self, source: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        array = np.empty(shape, dtype)
+        if array.nbytes:
+            self.stream.download(array.ctypes.data, source, array.nbytes)
+        return array
+
+    def check_fault(self) -> None:
+        """Wait for the work so far, and raise if it met a bad index."""
+        if failure := int(self.fetch(self._fault.address, (), np.dtype(np.int64))):
+            self.clear_fault()
+            raise IndexFault(failure)
+
+    def clear_fault(self) -> None:
+        zero = c_int64()
+        self.stream.upload(self._fault.address, ctypes.addressof(zero), 8)
+
+    def end(self) -> None:
+        self._downloads.clear()
+
+
+class Table:
+    """The services as native code calls them. An exception waits in their `error`."""
+
+    def __init__(self, services: Services) -> None:
+        self.native = table = abi.DeviceServices()
+        self._callbacks = []
+        for name, count in {
+            "allocate": 3,
+            "copy": 3,
+            "upload": 3,
+            "download": 2,
+            "launch": 4,
+        }.items():
+            function = _answering(table, services, getattr(services, name))
+            self._callbacks.append(ctypes.CFUNCTYPE(None, c_void_p, *[c_int64] * count)(function))
+            setattr(table, name, native.address_of(self._callbacks[-1]))
+
+
+def _answering(
+    table: abi.DeviceServices, services: Services, service: Callable[..., int | None]
+) -> Callable[..., None]:
+    def answer(call: int, *operands: int) -> None:
+        try:
+            table.answer = service(*operands) or _DONE
+        except BaseException as error:
+            services.error = error
+
+    return answer

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: schedules, intrinsics, and making cubins or code for the emulator."""

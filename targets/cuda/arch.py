@@ -1,0 +1,60 @@
+"""The GPUs that code can be compiled for."""
+
+from dataclasses import dataclass
+
+from onnxc.errors import TargetError
+from onnxc.ir.machine import Machine
+from onnxc.runtime.cuda.device import EMULATOR
+from onnxc.runtime.cuda.driver import present_capability
+from onnxc.targets.cpu import arch as cpu
+
+WIDEST_ACCESS = 16  # bytes that one thread loads at once, from a multiple of as many
+
+_CAPABILITIES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_WITHOUT_A_GPU = (80, 90)
+# Weights are packed in panels of two warps' width, and a row must fit a block's shared memory.
+_MACHINE = Machine(
+    vector_bytes=128, registers=16, has_masks=True, cache_bytes=1 << 19, alignment=WIDEST_ACCESS
+)
+
+
+@dataclass(frozen=True)
+class Arch:
+    """`capabilities` rise, and 86 stands for sm_86. The host program runs on the CPU `host`."""
+
+    capabilities: tuple[int, ...]
+    host: cpu.Arch
+    is_emulated: bool
+    machine: Machine = _MACHINE
+
+    @property
+    def name(self) -> str:
+        return ",".join(f"sm_{capability}" for capability in self.capabilities)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.capabilities[0] >= 80
+
+    @property
+    def runs_on(self) -> str:
+        if self.is_emulated:
+            return f"the CUDA emulator, on {self.host.runs_on}"
+        return f"NVIDIA GPUs of compute capability {self.capabilities[0] / 10} and later"
+
+
+def find_arch(target: str, name: str | None) -> Arch:
+    """Return GPUs such as "sm_80" or "sm_80,sm_90". By default, the one that is present."""
+    known = {f"sm_{capability}": capability for capability in _CAPABILITIES}
+    is_emulated = target == EMULATOR
+    if name is None:
+        present = None if is_emulated else present_capability()
+        usable = [c for c in _CAPABILITIES if present and c <= present]
+        capabilities = tuple(usable[-1:]) or _WITHOUT_A_GPU
+    elif known.keys() >= (names := set(str(name).split(","))):
+        capabilities = tuple(sorted(known[part] for part in names))
+    else:
+        raise TargetError(f"unknown arch {name!r}: join any of {', '.join(known)} with commas")
+    host = cpu.find_arch(None)
+    if not is_emulated and host.triple.startswith("x86_64"):
+        host = cpu.find_arch("x86-64-v2")  # it only counts, so it may as well run anywhere
+    return Arch(capabilities, host, is_emulated)

@@ -1,0 +1,103 @@
+; What the intrinsics call, in the emulator. `runtime/cuda/emulator.ll` has the state.
+
+@emulator_thread = external global i32
+@emulator_block = external global i32
+@emulator_site = external global i32
+@emulator_limits = external global ptr
+@emulator_shared = external global i8
+@emulator_table = external global ptr
+
+declare void @emulator_wait()
+declare void @emulator_abandon(i64, i64, i64) cold noreturn
+
+define internal i32 @nvvm.read.ptx.sreg.tid.x() alwaysinline {
+  %thread = load i32, ptr @emulator_thread
+  ret i32 %thread
+}
+
+define internal i32 @nvvm.read.ptx.sreg.ctaid.x() alwaysinline {
+  %block = load i32, ptr @emulator_block
+  ret i32 %block
+}
+
+; Grids and blocks have one dimension, but Numba reads all three.
+define internal i32 @nvvm.read.ptx.sreg.tid.y() alwaysinline { ret i32 0 }
+define internal i32 @nvvm.read.ptx.sreg.tid.z() alwaysinline { ret i32 0 }
+define internal i32 @nvvm.read.ptx.sreg.ctaid.y() alwaysinline { ret i32 0 }
+define internal i32 @nvvm.read.ptx.sreg.ctaid.z() alwaysinline { ret i32 0 }
+
+define internal void @nvvm.barrier0() alwaysinline {
+  call void @emulator_wait()
+  ret void
+}
+
+define internal ptr @onnxc.shared_memory() alwaysinline {
+  ret ptr @emulator_shared
+}
+
+; A negative buffer is in shared memory, and comes with its size.
+define internal void @onnxc.check(ptr %pointer, i64 %alignment, i64 %start, i64 %bytes,
+                                  i64 %buffer, i64 %shared_size) alwaysinline {
+entry:
+  %is_shared = icmp slt i64 %buffer, 0
+  br i1 %is_shared, label %bound, label %look_up
+look_up:
+  %limits = load ptr, ptr @emulator_limits
+  %size.at = getelementptr i64, ptr %limits, i64 %buffer
+  %global_size = load i64, ptr %size.at
+  br label %bound
+bound:
+  %size = phi i64 [ %shared_size, %entry ], [ %global_size, %look_up ]
+  %last = sub i64 %size, %bytes
+  %is_too_small = icmp slt i64 %last, 0
+  %is_past = icmp ugt i64 %start, %last
+  %is_outside = or i1 %is_too_small, %is_past
+  br i1 %is_outside, label %outside, label %align
+align:
+  %address = ptrtoint ptr %pointer to i64
+  %excess = urem i64 %address, %alignment
+  %is_aligned = icmp eq i64 %excess, 0
+  br i1 %is_aligned, label %fine, label %misaligned
+fine:
+  ret void
+outside:
+  call void @emulator_abandon(i64 1, i64 %buffer, i64 %start)
+  unreachable
+misaligned:
+  call void @emulator_abandon(i64 2, i64 %buffer, i64 %start)
+  unreachable
+}
+
+define internal float @onnxc.widen_half(i16 %bits) alwaysinline {
+  %half = bitcast i16 %bits to half
+  %wide = fpext half %half to float
+  ret float %wide
+}
+
+define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
+  %half = fptrunc float %wide to half
+  %bits = bitcast half %half to i16
+  ret i16 %bits
+}
+
+; In a warp's instruction each lane puts its operands on a table, waits for the others, and takes
+; what it needs. Tables alternate, since a lane may be at the next instruction by then.
+
+define internal i64 @lane() alwaysinline {
+  %thread = load i32, ptr @emulator_thread
+  %lane = and i32 %thread, 31
+  %wide = zext i32 %lane to i64
+  ret i64 %wide
+}
+
+define internal i32 @onnxc.shuffle(i32 %word, i32 %from) alwaysinline {
+  %table = load ptr, ptr @emulator_table
+  %lane = call i64 @lane()
+  %own = getelementptr i32, ptr %table, i64 %lane
+  store i32 %word, ptr %own
+  call void @emulator_wait()
+  %source = and i32 %from, 31
+  %other = getelementptr i32, ptr %table, i32 %source
+  %moved = load i32, ptr %other
+  ret i32 %moved
+}

@@ -1,0 +1,110 @@
+"""What a kernel's source may call, beyond the arithmetic that it has in common with the CPU's."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from onnxc.codegen.expressions import type_name
+from onnxc.ir.dtypes import BOOL
+from onnxc.targets.cpu import intrinsics as common
+from onnxc.targets.cpu.numba_types import Site, Vector
+from onnxc.targets.cpu.vectors import I8, I32, I64
+from onnxc.targets.cuda import memory
+from onnxc.targets.cuda.memory import address, define, literal
+
+
+def namespace() -> dict[str, Any]:
+    return common.NAMESPACE | memory.NAMESPACE
+
+
+def _define_division(name: str, instruction: str, bits: int) -> None:
+    """Both operands fit an unsigned integer of this many bits. Dividing by zero gives zero."""
+
+    @define(f"{name}{bits}", lambda dividend, divisor: types.int64)
+    def _(site: Site) -> Any:
+        builder, word = site.builder, ir.IntType(bits)
+        dividend, divisor = (builder.trunc(site.integer(n), word) for n in range(2))
+        is_zero = builder.icmp_unsigned("==", divisor, word(0))
+        result = getattr(builder, instruction)(dividend, builder.select(is_zero, word(1), divisor))
+        return builder.zext(builder.select(is_zero, word(0), result), I64)
+
+
+for _bits in 32, 64:
+    _define_division("div", "udiv", _bits)
+    _define_division("mod", "urem", _bits)
+
+
+@define("part", lambda x, number, lanes: literal(lanes) and Vector(x.element, literal(lanes)))
+def _part(site: Site) -> Any:
+    """Return the nth run of lanes. Registers have no addresses, so this selects among them all."""
+    builder, whole, count = site.builder, site.arguments[0], site.result.lanes
+    starts = range(0, whole.type.count, count)
+    result, *others = (site.vectors.shuffle(whole, whole, range(n, n + count)) for n in starts)
+    for number, other in enumerate(others, 1):
+        result = builder.select(
+            builder.icmp_signed("==", site.integer(1), I64(number)), other, result
+        )
+    return result
+
+
+@define("with_part", lambda x, number, value: x)
+def _with_part(site: Site) -> Any:
+    builder, vectors = site.builder, site.vectors
+    whole, _, value = site.arguments
+    count, lanes = value.type.count, range(vectors.lanes)
+    repeated = vectors.shuffle(value, value, [lane % count for lane in lanes])
+    numbers = vectors.of(I64)([I64(lane // count) for lane in lanes])
+    return builder.select(
+        builder.icmp_signed("==", numbers, vectors.spread(site.integer(1))), repeated, whole
+    )
+
+
+@define("add_outer", lambda sums, column, row: sums)
+def _add_outer(site: Site) -> Any:
+    vectors, dtype = site.vectors, site.result.element
+    sums, column, row = site.arguments
+    width, lanes = row.type.count, range(vectors.lanes)
+    column = vectors.shuffle(column, column, [lane // width for lane in lanes])
+    row = vectors.shuffle(row, row, [lane % width for lane in lanes])
+    return vectors.apply("add", dtype, sums, vectors.apply("mul", dtype, column, row))
+
+
+@define("shuffle", lambda x, lane: x)
+def _shuffle(site: Site) -> Any:
+    """Return `x` as another lane of the warp has it. Only the low five bits of `lane` count."""
+    builder, value, dtype = site.builder, site.arguments[0], site.result.element
+    vectors: Any = site.vectors
+    if dtype == BOOL or dtype.itemsize < 4:
+        words = builder.zext(value, vectors.of(I32))
+    else:
+        words = builder.bitcast(value, ir.VectorType(I32, vectors.lanes * dtype.itemsize // 4))
+    lane = builder.trunc(site.integer(1), I32)
+    moved = [vectors.call("onnxc.shuffle", I32, word, lane) for word in vectors.elements(words)]
+    return (builder.trunc if dtype.itemsize < 4 else builder.bitcast)(
+        vectors.gathered(moved), value.type
+    )
+
+
+def _define_matrix_load(name: str) -> None:
+    """Each lane points at 8 elements. The warp gets them as four 8x8 matrices."""
+
+    @define(name, lambda slabs, at: Vector(slabs.element, 8))
+    def _(site: Site) -> Any:
+        pointer = site.builder.bitcast(address(site, site.integer(1), 8)[0], I8.as_pointer())
+        words = site.vectors.call(f"onnxc.{name}", ir.VectorType(I32, 4), pointer)
+        return site.builder.bitcast(words, site.vectors.of(ir.IntType(16)))
+
+
+_define_matrix_load("load_matrices")
+_define_matrix_load("load_matrices_transposed")
+
+
+@define("mma", lambda a, b, sums: sums)
+def _mma(site: Site) -> Any:
+    """Return sums + a @ b, for the warp's fragments of 16x8, 16x16 and 16x8 matrices."""
+    *factors, sums = site.arguments
+    words = (site.builder.bitcast(x, ir.VectorType(I32, x.type.count // 2)) for x in factors)
+    return site.vectors.call(
+        f"onnxc.mma_{type_name(site.kinds[0].element)}", sums.type, *words, sums
+    )

@@ -1,0 +1,114 @@
+"""Complete a lowered kernel for a GPU: its entry point, and the functions that it calls."""
+
+import re
+from pathlib import Path
+
+from onnxc.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from onnxc.targets.cuda.source import BlockFunction
+
+_DEFINED = re.compile(r"^define .*?@([\w.]+)\(", re.MULTILINE)
+_DECLARED = re.compile(r'^declare .*?@"([\w.]+)"\(.*', re.MULTILINE)
+
+# The first index that is out of range is reported, and then every later thread leaves at once.
+_ENTRY = """
+define {linkage}void @{symbol}(i64* %fault, i64 %failures{parameters}) {{
+entry:
+  %earlier = load i64, i64* %fault
+  %is_fine = icmp eq i64 %earlier, 0
+  br i1 %is_fine, label %run, label %done
+run:
+  %number = call i64 @body({arguments})
+  %has_failed = icmp ne i64 %number, 0
+  br i1 %has_failed, label %report, label %done
+report:
+  %failure = add i64 %failures, %number
+  store i64 %failure, i64* %fault
+  br label %done
+done:
+  ret void
+}}
+"""
+
+
+def parameter_types(function: BlockFunction) -> list[str]:
+    """Return the types of the buffers and the sizes."""
+    return [*(f"{_stored(dtype)}*" for dtype in function.buffers), *["i64"] * function.sizes]
+
+
+def _stored(dtype: DType) -> str:
+    return {FLOAT32: "float", FLOAT64: "double", BOOL: "i8"}.get(dtype, f"i{8 * dtype.itemsize}")
+
+
+def linked(
+    lowered: str, function: BlockFunction, support: str, symbol: str, linkage: str = ""
+) -> str:
+    """Return one module, with an entry point that takes the fault word and the first failure."""
+    defined = set(_DEFINED.findall(support))
+    source = _DECLARED.sub(lambda line: "" if line[1] in defined else line[0], lowered)
+    source = re.sub(r'^define (?=i64 @"body")', "define internal ", source, flags=re.MULTILINE)
+    kinds = list(enumerate(parameter_types(function)))
+    # LLVM would move accesses to a `noalias` buffer across barriers, so a written one is not.
+    promises = dict.fromkeys(function.read_only, " noalias readonly")
+    entry = _ENTRY.format(
+        linkage=linkage,
+        symbol=symbol,
+        parameters="".join(f", {kind}{promises.get(n, '')} %word{n}" for n, kind in kinds),
+        arguments=", ".join(f"{kind} %word{n}" for n, kind in kinds),
+    )
+    return source + "\n" + support + entry
+
+
+def for_gpu(lowered: str, function: BlockFunction) -> str:
+    support = [Path(__file__).with_name("nvvm.ll").read_text()]
+    support += [
+        _matrix_load("", ""),
+        _matrix_load("_transposed", ".trans"),
+        _mma("f16"),
+        _mma("bf16"),
+    ]
+    kernel = f"void ({', '.join(['i64*', 'i64', *parameter_types(function)])})* @{function.symbol}"
+    return linked(lowered, function, "".join(support), function.symbol) + (
+        "!nvvm.annotations = !{!9000, !9001}\n"
+        f'!9000 = !{{{kernel}, !"kernel", i32 1}}\n'
+        f'!9001 = !{{{kernel}, !"maxntidx", i32 {function.threads}}}\n'
+    )
+
+
+def _warp_instruction(
+    name: str, parameters: str, element: str, before: list[str], call: str
+) -> str:
+    """Return a function that makes a vector of the four results of an instruction."""
+    vector, results = f"<4 x {element}>", f"{{{', '.join([element] * 4)}}}"
+    lines = [*before, f"%results = call {results} asm sideeffect {call} convergent"]
+    for n in range(4):
+        lines.append(f"%r{n} = extractvalue {results} %results, {n}")
+        partial = f"%v{n - 1}" if n else "undef"
+        lines.append(f"%v{n} = insertelement {vector} {partial}, {element} %r{n}, i32 {n}")
+    head = f"define internal {vector} @onnxc.{name}({parameters}) alwaysinline convergent {{"
+    return "\n  ".join([f"\n{head}", *lines, f"ret {vector} %v3"]) + "\n}\n"
+
+
+def _matrix_load(suffix: str, qualifier: str) -> str:
+    before = [
+        "%shared = addrspacecast i8* %generic to i8 addrspace(3)*",
+        "%address = ptrtoint i8 addrspace(3)* %shared to i32",
+    ]
+    text = f"ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+    call = f'"{text}", "=r,=r,=r,=r,r,~{{memory}}"(i32 %address)'
+    return _warp_instruction(f"load_matrices{suffix}", "i8* %generic", "i32", before, call)
+
+
+def _mma(kind: str) -> str:
+    fragments = ("a", 4, "i32"), ("b", 2, "i32"), ("c", 4, "float")
+    parameters = ", ".join(f"<{count} x {element}> %{name}" for name, count, element in fragments)
+    registers = [
+        (name, count, element, n) for name, count, element in fragments for n in range(count)
+    ]
+    before = [f"%{x}{n} = extractelement <{c} x {e}> %{x}, i32 {n}" for x, c, e, n in registers]
+    operands = ", ".join(f"{element} %{name}{n}" for name, _, element, n in registers)
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    call = f'"{text}", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"({operands})'
+    return _warp_instruction(f"mma_{kind}", parameters, "float", before, call)

@@ -1,0 +1,32 @@
+; What the intrinsics call, on a GPU. `emulated.ll` defines the same functions for a CPU.
+
+@shared = external addrspace(3) global [0 x i8], align 16
+
+declare { i32, i1 } @llvm.nvvm.shfl.sync.i32(i32, i32, i32, i32, i32)
+
+define internal i8* @onnxc.shared_memory() alwaysinline {
+  %start = getelementptr [0 x i8], [0 x i8] addrspace(3)* @shared, i64 0, i64 0
+  %generic = addrspacecast i8 addrspace(3)* %start to i8*
+  ret i8* %generic
+}
+
+define internal void @onnxc.check(i8*, i64, i64, i64, i64, i64) alwaysinline {
+  ret void
+}
+
+define internal float @onnxc.widen_half(i16 %bits) alwaysinline {
+  %wide = call float asm "cvt.f32.f16 $0, $1;", "=f,h"(i16 %bits)
+  ret float %wide
+}
+
+define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
+  %bits = call i16 asm "cvt.rn.f16.f32 $0, $1;", "=h,f"(float %wide)
+  ret i16 %bits
+}
+
+; All lanes take part, mode 0 reads from a given lane, and 31 makes the whole warp one segment.
+define internal i32 @onnxc.shuffle(i32 %word, i32 %lane) alwaysinline convergent {
+  %outcome = call { i32, i1 } @llvm.nvvm.shfl.sync.i32(i32 -1, i32 0, i32 %word, i32 %lane, i32 31)
+  %moved = extractvalue { i32, i1 } %outcome, 0
+  ret i32 %moved
+}

@@ -1,0 +1,282 @@
+"""The schedule of contractions: a block for each tile, and slabs of the operands in shared memory.
+
+While one pair of slabs is multiplied, the next is on its way through registers. Fetching a slab
+evaluates the operand's expression, which makes a convolution a product without a copy. The sums
+leave through shared memory too, so that the epilogue reads and writes in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from onnxc.codegen.expressions import Lanes, type_name
+from onnxc.codegen.nests import Nest, extent_of
+from onnxc.ir import dims
+from onnxc.ir.dims import Index, Size, typical
+from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from onnxc.ir.expr import Apply, Const, Expr, apply, lookups_in
+from onnxc.ir.indexing import stride_along
+from onnxc.ir.primitives import Contract, accumulator
+from onnxc.ir.scalar_ops import SELECTIONS
+from onnxc.targets.cuda.arch import WIDEST_ACCESS
+from onnxc.targets.cuda.lanes import LANES, ThreadEmitter, Widening, offsets_of, widened
+from onnxc.targets.cuda.loops import BUSY_BLOCKS, Share
+from onnxc.targets.cuda.source import BlockSource, parallelism
+from onnxc.targets.cuda.tiles import OuterProducts, Slab, TensorCores, Tile
+
+FEW_ROWS = 4  # up to this many, a product is better done as matrix times vector
+_SLABS_PER_SHARE = 8
+_MOST_SHARES = 16
+_TILES = (
+    Tile(128, 64, 256),
+    Tile(64, 64, 256),
+    Tile(32, 64, 128),
+    Tile(64, 32, 128),
+    Tile(32, 32, 64),
+)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A contraction's loops, by the operands that vary along them."""
+
+    nest: Nest
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]
+    columns: tuple[Index, ...]
+    left: Expr
+    right: Expr
+
+    @property
+    def core(self) -> type[OuterProducts | TensorCores]:
+        return TensorCores if self.left.dtype.itemsize == 2 else OuterProducts
+
+    @property
+    def slabs(self) -> Size:
+        return dims.ceil_div(extent_of(self.nest.steps), self.core.depth)
+
+    def tile(self) -> Tile:
+        """Return the largest tile that keeps the GPU busy without much waste, or a small one."""
+        rows, columns = parallelism(extent_of(self.rows)), parallelism(extent_of(self.columns))
+        tiles = _TILES[1:] if self.left.dtype.itemsize == 8 else _TILES
+        fitting = [
+            t for t in tiles if t.rows < max(2 * rows, 33) and t.columns < max(2 * columns, 33)
+        ]
+        fallback = next(t for t in fitting if min(t.rows, t.columns) == 32)
+        tile = next((t for t in fitting if self._blocks(t) >= BUSY_BLOCKS), fallback)
+        is_square = self.core is TensorCores and tile.rows == tile.columns == 64
+        return replace(tile, threads=128) if is_square else tile  # a fragment then serves more sums
+
+    def shares(self, tile: Tile) -> int:
+        """Among how many blocks the steps of a tile are best shared."""
+        if not isinstance(self.slabs, int):
+            return 1
+        wanted = 2 * BUSY_BLOCKS // self._blocks(tile)
+        return max(min(wanted, self.slabs // _SLABS_PER_SHARE, _MOST_SHARES), 1)
+
+    def _blocks(self, tile: Tile) -> int:
+        batch, rows, columns = (
+            parallelism(extent_of(g)) for g in (self.batch, self.rows, self.columns)
+        )
+        if not dims.is_static([extent_of(self.batch)]):
+            batch = dims.evaluate(extent_of(self.batch), lambda _: 1) or 1
+        return batch * -(-rows // tile.rows) * -(-columns // tile.columns)
+
+
+def as_product(nest: Nest, has_tensor_cores: bool) -> Product | None:
+    """Return the contraction as a matrix product, unless a plain reduction suits it better."""
+    if not isinstance(nest.fold, Contract) or not nest.axes or nest.terms[0].dtype.itemsize < 4:
+        return None
+    last = nest.axes[-1]
+    nest = nest.simplified(may_split=lambda loop: loop is not last)
+    left, right = sorted(nest.terms, key=lambda operand: nest.axes[-1] in operand.variables)
+    rows = tuple(axis for axis in nest.axes if axis in left.variables - right.variables)
+    columns = tuple(axis for axis in nest.axes if axis in right.variables - left.variables)
+    batch = tuple(axis for axis in nest.axes if axis not in rows + columns)
+    is_thin = any(dims.at_most(extent_of(loops), FEW_ROWS) for loops in (rows, columns, nest.steps))
+    if is_thin or nest.axes[-1] not in columns:
+        return None
+    # A thread that meets a bad index leaves, and tensor cores need the whole warp.
+    can_fault = any(found.blame for found in lookups_in(*offsets_of(nest.terms)))
+    for dtype in (FLOAT16, BFLOAT16) if has_tensor_cores and not can_fault else ():
+        if (narrow_left := _stored_as(left, dtype)) and (narrow_right := _stored_as(right, dtype)):
+            return Product(nest, batch, rows, columns, narrow_left[0], narrow_right[0])
+    return Product(nest, batch, rows, columns, left, right)
+
+
+def _stored_as(expr: Expr, dtype: DType) -> list[Expr]:
+    """Return the operand in a narrower type if that loses nothing, and else nothing."""
+    if expr.dtype != FLOAT32:
+        return []
+    if isinstance(expr, Const):
+        return [expr.cast(dtype)] if expr.cast(dtype).cast(FLOAT32) is expr else []
+    if isinstance(expr, Apply) and expr.op == "cast" and expr.operands[0].dtype == dtype:
+        return [expr.operands[0]]
+    if isinstance(expr, Apply) and expr.op in SELECTIONS:
+        arms = [narrow for arm in expr.operands[1:] for narrow in _stored_as(arm, dtype)]
+        return [apply(expr.op, expr.operands[0], *arms)] if len(arms) == 2 else []
+    return []
+
+
+def write_product(source: BlockSource, product: Product, tile: Tile, share: Share) -> None:
+    down = dims.index("tile_row", dims.ceil_div(extent_of(product.rows), tile.rows))
+    across = dims.index("tile_column", dims.ceil_div(extent_of(product.columns), tile.columns))
+    source.open_grid(tile.threads, share.part, *(axis.dim for axis in product.batch), down, across)
+    write_tile(source, product, tile, down * tile.rows, across * tile.columns, share)
+
+
+def write_tile(
+    source: BlockSource, product: Product, tile: Tile, top: Size, left: Size, share: Share
+) -> None:
+    """Compute and store the tile that has this corner."""
+    dtype = product.nest.terms[0].dtype
+    core = product.core(source, tile, dtype)
+    count = dims.ceil_div(product.slabs, share.count)
+    with source.borrowing():
+        operands = (
+            _Operand(source, product, product.left, product.rows, top, tile.rows),
+            _Operand(source, product, product.right, product.columns, left, tile.columns),
+        )
+        turn = dims.index("slab", count + 1)
+        with source.loop(turn):
+            with source.below((turn, count)):
+                for operand in operands:
+                    operand.fetch(share.part * count + turn)
+            with source.below((0, turn)):
+                core.multiply(*(operand.slab(turn + 1) for operand in operands))
+            with source.below((turn, count)):
+                for operand in operands:
+                    operand.deposit(operand.slab(turn))
+            source.barrier()
+    with source.borrowing():
+        pitch = tile.columns + LANES
+        results = source.buffer(source.shared("results", dtype, tile.rows * pitch))
+        core.store(results, pitch)
+        source.barrier()
+        _write_epilogue(source, product, tile, top, left, results)
+
+
+def _write_epilogue(
+    source: BlockSource,
+    product: Product,
+    tile: Tile,
+    top: Size,
+    left: Size,
+    results: str,
+) -> None:
+    nest, lanes = widened(Nest(product.columns, product.nest.stores))
+    width = lanes.count if lanes else 1
+    across = tile.columns // width
+    with source.in_turns("cell", tile.rows * across, source.thread, tile.threads) as cell:
+        row = source.let("row", top + cell // across)
+        column = source.let("column", left // width + cell % across)
+        with source.below((row, extent_of(product.rows)), (column, extent_of(nest.axes))):
+            source.locate(product.rows, row)
+            source.locate(nest.axes, column)
+            place = cell // across * (tile.columns + LANES) + cell % across * width
+            total = source.assign("total", f"load({results}, {source.size(place)}, {width})")
+            source.remember(accumulator(0, product.nest.terms[0].dtype), total)
+            ThreadEmitter(source, lanes).store(nest.stores)
+
+
+class _Operand:
+    """Moves slabs from global memory to each thread's registers, and on to shared memory."""
+
+    def __init__(
+        self,
+        source: BlockSource,
+        product: Product,
+        expr: Expr,
+        lines: tuple[Index, ...],
+        first: Size,
+        count: int,
+    ) -> None:
+        self._source, self._expr, self._first, self._count = source, expr, first, count
+        self._lines, self._steps, self._depth = lines, product.nest.steps, product.core.depth
+        self._along_steps = _stride(expr, self._steps[-1]) < _stride(expr, lines[-1])
+        self._lanes = self._widen()
+        self._width = self._lanes.count if self._lanes else 1
+        self._pieces = count * self._depth // (source.threads * self._width)
+        if self._along_steps and product.core.reads_along_steps:
+            self._strides = Slab.pitch(self._depth, expr.dtype), 1
+            self._size = count * self._strides[0]
+        else:
+            self._strides = 1, Slab.pitch(count, expr.dtype)
+            self._size = self._depth * self._strides[1]
+        self._buffer = source.shared("slabs", expr.dtype, 2 * self._size)
+        self._held = source.assign("held", self._zeros(self._pieces * self._width))
+
+    def _widen(self) -> Lanes | None:
+        loops = self._steps if self._along_steps else self._lines
+        most = self._count * self._depth // self._source.threads
+        widest = min(max(WIDEST_ACCESS // self._expr.dtype.itemsize, LANES), most)
+        for width in (n for n in (2 * LANES, LANES) if n <= widest):
+            widening = Widening.of(loops, width)
+            wide = widening.rewrite(self._expr)
+            # Packed weights are padded, and what is computed past the last column is dropped.
+            is_padded = loops == self._lines[-1:] and all(
+                dims.in_range(a.indices[0], a.source.size) and not lookups_in(*a.indices)
+                for a in wide.loads
+            )
+            if (loops[-1].extent % width == 0 or is_padded) and widening.suits([wide]):
+                self._expr = wide
+                if self._along_steps:
+                    self._steps = widening.loops
+                else:
+                    self._lines = widening.loops
+                return widening.lanes
+        return None
+
+    def _zeros(self, count: int) -> str:
+        return f"spread({type_name(self._expr.dtype)}(0), {count})"
+
+    def slab(self, turn: Size) -> Slab:
+        return Slab(self._buffer, turn % 2 * self._size, *self._strides)
+
+    @contextmanager
+    def _each_piece(self) -> Iterator[tuple[Size, Size, Size]]:
+        """Yield the number of each of this thread's pieces, and its line and step in the slab."""
+        source, width, piece = self._source, self._width, dims.index("piece", self._pieces)
+        across = (self._depth if self._along_steps else self._count) // width
+        with source.loop(piece):
+            unit = piece * source.threads + source.thread
+            slow, fast = unit // across, unit % across * width
+            yield (piece, slow, fast) if self._along_steps else (piece, fast, slow)
+
+    def fetch(self, slab: Size) -> None:
+        source = self._source
+        per_line, per_step = (1, self._width) if self._along_steps else (self._width, 1)
+        with self._each_piece() as (piece, line, step):
+            line = source.let("line", (self._first + line) // per_line)
+            step = source.let("step", (slab * self._depth + step) // per_step)
+            value = source.assign("fetched", self._zeros(self._width))
+            with source.below((line, extent_of(self._lines)), (step, extent_of(self._steps))):
+                source.locate(self._lines, line)
+                source.locate(self._steps, step)
+                source.line(
+                    f"{value} = {ThreadEmitter(source, self._lanes).values([self._expr])[0]}"
+                )
+            source.line(f"{self._held} = with_part({self._held}, {source.size(piece)}, {value})")
+
+    def deposit(self, slab: Slab) -> None:
+        source, width = self._source, self._width
+        stride = slab.step_stride if self._along_steps else slab.line_stride
+        with self._each_piece() as (piece, line, step):
+            place = f"{source.buffer(slab.buffer)}, {source.size(slab.at(line, step))}"
+            value = f"part({self._held}, {source.size(piece)}, {width})"
+            if stride == 1 or width == 1:
+                source.line(f"store({place}, {width}, {value})")
+            else:
+                source.line(f"store_strided({place}, {stride}, {width}, {value})")
+
+
+def _stride(expr: Expr, loop: Index) -> int:
+    """Guess how far apart in memory the first steps of a loop are, in the largest source."""
+    if not expr.loads:
+        return 0
+    [offset] = max(expr.loads, key=lambda access: typical(access.source.size)).indices
+    pairs = Widening.of([loop], 2)
+    stride = stride_along(pairs.rewrite.size(offset), pairs.lanes.variable)
+    return dims.LONGEST_AXIS if stride is None or stride == 0 else abs(typical(stride))

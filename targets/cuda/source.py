@@ -1,0 +1,161 @@
+"""Write the source of one block of threads: its place in the grid, and its shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxc.codegen.expressions import type_name
+from onnxc.codegen.kernel import Function, Kernel
+from onnxc.codegen.source import Source
+from onnxc.ir import dims
+from onnxc.ir.dims import Call, Index, Size
+from onnxc.ir.dtypes import DType
+from onnxc.ir.indexing import Flattener, loop_variables, unravel
+from onnxc.ir.polynomial import bounds
+from onnxc.ir.values import Value
+from onnxc.runtime.cuda.device import MOST_BLOCKS
+from onnxc.targets.cuda.arch import WIDEST_ACCESS
+
+_TYPICAL_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class BlockFunction(Function):
+    """What each of a block's `threads` runs. It never writes the buffers in `read_only`."""
+
+    threads: int
+    shared_bytes: int
+    read_only: tuple[int, ...]
+
+
+class BlockSource(Source):
+    """A kernel's tasks are its blocks, and its scratch buffers belong to the whole grid.
+
+    The kernels of one node share a flattener. A flat buffer that it does not know is scratch.
+    """
+
+    task_parameters = ()
+
+    def __init__(
+        self, outputs: Sequence[Value], overwrites: Mapping[Value, Value], flatten: Flattener
+    ) -> None:
+        super().__init__(outputs, overwrites)
+        self.flatten = flatten
+        self.threads = 0
+        self.thread: Size = 0
+        self._grid: Size = 0
+        self._shared: dict[Value, str] = {}
+        self._shared_used = self._shared_bytes = 0
+
+    def open_grid(self, threads: int, *variables: Size) -> None:
+        """Have one block for each point of the variables."""
+        loops = loop_variables(variables)
+        self.threads, self._grid = threads, dims.product(loop.extent for loop in loops)
+        self.thread = self.named("thread", threads, "cuda.threadIdx.x")
+        if len(loops) == 1:
+            self.named(loops[0], 0, "cuda.blockIdx.x")
+        elif loops:
+            extent = dims.minimum(self._grid, MOST_BLOCKS)
+            self.locate(loops, self.named("block", extent, "cuda.blockIdx.x"))
+
+    def named(self, name: str | Index, extent: Size, text: str) -> Size:
+        """Define an index by Python text."""
+        index = name if isinstance(name, Index) else Index(name, extent)
+        self.line(f"{self.remember(index, index.text)} = {text}")
+        return index.dim
+
+    def locate(self, loops: Sequence[Index], point: Size) -> None:
+        """Define the variables of some loops, given the number of their point."""
+        for loop, position in zip(loops, unravel(point, tuple(loop.extent for loop in loops))):
+            self.define(loop, position)
+
+    def below(self, *pairs: tuple[Size, Size]) -> AbstractContextManager[None]:
+        """Open a block for the threads where each position is less than its limit."""
+        tests = [
+            f"{self.size(position)} < {self.size(limit)}"
+            for position, limit in pairs
+            if not dims.at_most(position + 1, limit)
+        ]
+        return self.block(f"if {' and '.join(tests)}") if tests else self.scope()
+
+    @contextmanager
+    def in_turns(self, name: str, count: Size, member: Size, team: Size) -> Iterator[Size]:
+        """Deal `range(count)` out to the members of a team. Yield what this one has now."""
+        turn = dims.index(f"{name}_turn", dims.ceil_div(count, team))
+        with self.loop(turn):
+            position = self.let(name, turn * team + member)
+            with self.scope() if count % team == 0 else self.below((position, count)):
+                yield position
+
+    def barrier(self) -> None:
+        self.line("cuda.syncthreads()")
+
+    def shared(self, stem: str, dtype: DType, size: int) -> Value:
+        """Return a flat buffer that each block has for itself."""
+        buffer, start = Value(dtype, (size,)), self._shared_used
+        self._shared[buffer] = self.assign(
+            stem, f'shared_array("{type_name(dtype)}", {size}, {start})'
+        )
+        self._shared_used += size * dtype.itemsize + -size * dtype.itemsize % WIDEST_ACCESS
+        self._shared_bytes = max(self._shared_bytes, self._shared_used)
+        return buffer
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Later buffers reuse the shared memory of those made within, so a barrier must follow."""
+        used = self._shared_used
+        with self.scope():
+            yield
+        self._shared_used = used
+
+    def buffer(self, twin: Value) -> str:
+        if twin in self._shared:
+            return self._shared[twin]
+        if twin not in self.flatten.originals and twin not in self._scratch:
+            self._scratch[twin] = self.fresh("scratch")
+        return super().buffer(twin)
+
+    def _call(self, call: Call) -> str:
+        """A GPU has no instruction that divides: tell it when a cheap way will do."""
+        if call.function not in ("//", "%"):
+            return super()._call(call)
+        (dividend, divisor), is_quotient = call.arguments, call.function == "//"
+        left, right = map(self.size, call.arguments)
+        if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+            left = left if left.isidentifier() else f"({left})"
+            return (
+                f"{left} >> {divisor.bit_length() - 1}"
+                if is_quotient
+                else f"{left} & {divisor - 1}"
+            )
+        lows, highs = zip(bounds(dividend), bounds(divisor))
+        if min(lows) < 0:
+            return super()._call(call)
+        return (
+            f"{'div' if is_quotient else 'mod'}{32 if max(highs) < 2**32 else 64}({left}, {right})"
+        )
+
+    def launch(self, name: str, when: Size = 1) -> Kernel:
+        """Return the kernel, which has no blocks unless `when` is 1."""
+        kernel = self.finish(name, self._grid * when, 0)
+        written = {*self._outputs, *self._overwrites.values()}
+        read_only = tuple(n for n, value in enumerate(kernel.buffers) if value not in written)
+        fields: dict[str, Any] = vars(kernel.function) | {
+            "threads": self.threads,
+            "read_only": read_only,
+        }
+        return replace(kernel, function=BlockFunction(**fields, shared_bytes=self._shared_bytes))
+
+
+def parallelism(size: Size) -> int:
+    """Guess how much work there is to spread. Too little costs more than too much, so guess low."""
+    smallest = dims.evaluate(size, lambda symbol: int(min(max(1, symbol.low), symbol.high)))
+    return max(smallest, min(dims.typical(size), _TYPICAL_TOKENS), 1)
+
+
+def power_of_two(number: int, low: int, high: int) -> int:
+    """Return the first power of two that is at least the number, within limits."""
+    return min(max(1 << max(number - 1, 0).bit_length(), low), high)

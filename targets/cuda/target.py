@@ -1,0 +1,63 @@
+"""What the pipeline needs of the CUDA target and of its emulator."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from onnxc.codegen.cache import Cache
+from onnxc.codegen.host import HostProgram
+from onnxc.codegen.kernel import Function
+from onnxc.ir.dims import Shape
+from onnxc.ir.graph import Graph
+from onnxc.runtime.cuda.device import EMULATOR, PTX, KernelInfo
+from onnxc.targets.cuda.arch import find_arch
+from onnxc.targets.cuda.host import DeviceProgram
+from onnxc.targets.cuda.linking import for_gpu
+from onnxc.targets.cuda.objects import Compiler, assemble
+from onnxc.targets.cuda.schedule import schedule
+from onnxc.targets.cuda.source import BlockFunction
+
+
+class CudaTarget:
+    """The objects are the host program, and then each kernel in each of the formats."""
+
+    def __init__(self, name: str, arch: str | None, cache: Cache) -> None:
+        self.name, self.arch = name, find_arch(name, arch)
+        self.host_arch = self.arch.host
+        self._compiler = compiler = Compiler(self.arch, cache)
+        cubins = {f"sm_{c}": partial(compiler.cubin, capability=c) for c in self.arch.capabilities}
+        self._formats: dict[str, Callable[[BlockFunction], bytes]] = (
+            {EMULATOR: compiler.emulated}
+            if self.arch.is_emulated
+            else {PTX: compiler.ptx, **cubins}
+        )
+
+    def program(self, graph: Graph, shapes: Sequence[Shape]) -> HostProgram:
+        return DeviceProgram(graph, shapes, partial(schedule, arch=self.arch))
+
+    def jobs(self, program: HostProgram) -> list[Callable[[], bytes]]:
+        return [
+            partial(self._compiler.host.module, program.source, optimize=False),
+            *(partial(make, f) for f in _functions(program) for make in self._formats.values()),
+        ]
+
+    def device(self, program: HostProgram) -> dict[str, Any]:
+        kernels = (
+            KernelInfo(f.symbol, f.threads, f.shared_bytes, len(f.buffers), f.sizes)
+            for f in _functions(program)
+        )
+        return {"formats": list(self._formats), "kernels": list(map(vars, kernels))}
+
+    def listings(self, function: Function) -> dict[str, str]:
+        assert isinstance(function, BlockFunction)
+        ptx = self._compiler.ptx(function)
+        return {
+            "ll": for_gpu(self._compiler.lowered(function), function),
+            "ptx": ptx.decode(),
+            "txt": "".join(assemble(ptx, capability)[1] for capability in self.arch.capabilities),
+        }
+
+
+def _functions(program: HostProgram) -> list[BlockFunction]:
+    assert isinstance(program, DeviceProgram)
+    return [function for function in program.functions if isinstance(function, BlockFunction)]

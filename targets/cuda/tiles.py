@@ -1,0 +1,130 @@
+"""The heart of a product: multiply two slabs in shared memory into each thread's registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import product
+
+from onnxc.codegen.expressions import type_name
+from onnxc.ir import dims
+from onnxc.ir.dims import Size
+from onnxc.ir.dtypes import DType
+from onnxc.ir.values import Value
+from onnxc.runtime.cuda.device import WARP
+from onnxc.targets.cuda.arch import WIDEST_ACCESS
+from onnxc.targets.cuda.lanes import LANES
+from onnxc.targets.cuda.source import BlockSource
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What one block computes of a product."""
+
+    rows: int
+    columns: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Slab:
+    """Some steps of an operand, for each of its rows or columns, which are its `lines`."""
+
+    buffer: Value
+    start: Size
+    line_stride: int
+    step_stride: int
+
+    @staticmethod
+    def pitch(length: int, dtype: DType) -> int:
+        """Padding moves successive runs to other banks, and keeps them aligned."""
+        return length + WIDEST_ACCESS // dtype.itemsize
+
+    def at(self, line: Size, step: Size) -> Size:
+        return self.start + line * self.line_stride + step * self.step_stride
+
+
+class OuterProducts:
+    """Each thread has a small rectangle of sums, and adds an outer product for each step."""
+
+    depth = 16
+    reads_along_steps = False
+
+    def __init__(self, source: BlockSource, tile: Tile, dtype: DType) -> None:
+        self._source = source
+        self._height = tile.rows * tile.columns // (tile.threads * LANES)
+        across = tile.columns // LANES
+        self._row = source.let("own_row", source.thread // across * self._height)
+        self._column = source.let("own_column", source.thread % across * LANES)
+        self._sums = source.assign("sums", f"spread({type_name(dtype)}(0), {self._height * LANES})")
+
+    def multiply(self, left: Slab, right: Slab) -> None:
+        source, step = self._source, dims.index("k", self.depth)
+        with source.loop(step):
+            factors = (
+                f"load({source.buffer(slab.buffer)}, {source.size(slab.at(line, step))}, {count})"
+                for slab, line, count in [
+                    (left, self._row, self._height),
+                    (right, self._column, LANES),
+                ]
+            )
+            source.line(f"{self._sums} = add_outer({self._sums}, {', '.join(factors)})")
+
+    def store(self, results: str, pitch: int) -> None:
+        source, row = self._source, dims.index("down", self._height)
+        with source.loop(row):
+            place = source.size((self._row + row) * pitch + self._column)
+            sums = f"part({self._sums}, {source.size(row)}, {LANES})"
+            source.line(f"store({results}, {place}, {LANES}, {sums})")
+
+
+class TensorCores:
+    """Each warp has a rectangle of sums 32 wide, in the fragments of `mma.m16n8k16`."""
+
+    depth = 32
+    reads_along_steps = True  # or along lines: `ldmatrix` can transpose
+
+    def __init__(self, source: BlockSource, tile: Tile, dtype: DType) -> None:
+        self._source = source
+        height, across = tile.rows * tile.columns // tile.threads, tile.columns // WARP
+        warp = source.thread // WARP
+        self._lane = source.let("warp_lane", source.thread % WARP)
+        self._row = source.let("warp_row", warp // across * height)
+        self._column = source.let("warp_column", warp % across * WARP)
+        self._rows = range(0, height, 16)
+        self._sums = {
+            corner: source.assign("sums", f"spread({type_name(dtype)}(0), 4)")
+            for corner in product(self._rows, range(0, WARP, 8))
+        }
+
+    def multiply(self, left: Slab, right: Slab) -> None:
+        source, turn = self._source, dims.index("k", self.depth // 16)
+        low, high = self._lane // 8 % 2 * 8, self._lane // 16 * 8
+        with source.loop(turn):
+            # A's four 8x8 matrices go down and then across, and so do those of two of B.
+            rows = {
+                n: self._load("a", left, self._row + n + low, turn * 16 + high) for n in self._rows
+            }
+            columns = {
+                n: self._load("b", right, self._column + 16 * n + high, turn * 16 + low)
+                for n in range(2)
+            }
+            for (row, column), sums in self._sums.items():
+                fragment = f"part({columns[column // 16]}, {column // 8 % 2}, 4)"
+                source.line(f"{sums} = mma({rows[row]}, {fragment}, {sums})")
+
+    def _load(self, stem: str, slab: Slab, line: Size, step: Size) -> str:
+        """Eight lanes point at the eight runs of the matrix that has this corner."""
+        source, is_transposed = self._source, slab.line_stride == 1
+        place = slab.at(line, step) + self._lane % 8 * max(slab.line_stride, slab.step_stride)
+        function = "load_matrices" + "_transposed" * is_transposed
+        return source.assign(
+            stem, f"{function}({source.buffer(slab.buffer)}, {source.size(place)})"
+        )
+
+    def store(self, results: str, pitch: int) -> None:
+        source = self._source
+        row, column = self._row + self._lane // 4, self._column + self._lane % 4 * 2
+        first = source.let("corner", row * pitch + column)
+        for ((down, across), sums), half in product(self._sums.items(), range(2)):
+            place = source.size(first + (down + 8 * half) * pitch + across)
+            source.line(f"store({results}, {place}, 2, part({sums}, {half}, 2))")
