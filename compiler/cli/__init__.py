@@ -18,7 +18,11 @@ from onnxc.cli import terminal
 COMMANDS = (
     "compile",
     "run",
+    "inspect",
+    "passes",
     "verify",
+    "profile",
+    "bench",
     "export",
     "cache",
 )

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import open_model
+from onnxc.cli.models import build_model, generated_inputs, is_compiled, open_artifact, read_inputs
 from onnxc.cli.options import CompileFlags, Inputs, ModelFile, Threads, compiles, require_distinct
 
 
@@ -22,13 +22,23 @@ def command(
     """Run a model or an artifact once."""
     import numpy as np
 
-    from onnxc.tools.arrays import read_arrays, write_arrays
+    from onnxc.runtime.model import Model
+    from onnxc.tools.arrays import flattened, write_arrays
 
     if output:
         require_distinct(output, model, inputs)
-    feed = read_arrays(inputs) if inputs else {}
-    compiled = open_model(model, flags, threads)
-    results = dict(zip((x.name for x in compiled.outputs), compiled.run(None, feed)))
+    feed = read_inputs(inputs)
+    if is_compiled(model):
+        compiled = Model(artifact := open_artifact(model, flags), threads)
+    elif feed is None:
+        compiled = Model(artifact := build_model(model, flags).artifact, threads)
+    else:  # the inputs can then settle what the model leaves open, such as a rank
+        with terminal.progress_bar() as progress:
+            from onnxc.pipeline import Options, compile_model
+
+            compiled = compile_model(model, Options(**flags), threads, progress)
+    outputs = compiled.run(None, generated_inputs(artifact, flags) if feed is None else feed)
+    results = dict(flattened(zip((x.name for x in compiled.outputs), outputs)))
     rows = []
     for name, array in results.items():
         values = np.array2string(array.ravel(), precision=4, threshold=6, max_line_width=1000)

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import require_onnx
+from onnxc.cli.models import read_inputs, require_onnx
 from onnxc.cli.options import CompileFlags, Inputs, OnnxFile, Threads, compiles, require_distinct
 
 
@@ -22,14 +22,13 @@ def command(
 ) -> None:
     """Find the stage that changes a model's results. Exits with 1 if there is one."""
     from onnxc.pipeline import Options
-    from onnxc.tools.arrays import read_arrays
     from onnxc.tools.verification.verdict import investigate
 
     require_onnx(model)
     output = output or Path(f"{model.stem}-reproducer")
     require_distinct(output / "model.onnx", model)
     require_distinct(output / "inputs.npz", inputs)
-    feed = read_arrays(inputs) if inputs else None
+    feed = read_inputs(inputs)
     with terminal.progress_bar() as progress:
         verification = investigate(model, feed, Options(**flags), threads, output, progress)
     terminal.say(str(verification))

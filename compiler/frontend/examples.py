@@ -1,15 +1,16 @@
 """Find shapes that a model accepts for its inputs, and the range of those that are indices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from onnxc.errors import InputError
 from onnxc.frontend.importer import Imported
 from onnxc.ir import dims
-from onnxc.ir.dims import Size
-from onnxc.ir.dtypes import is_integer
-from onnxc.ir.expr import Apply, Expr, Load, lookups_in, subexpressions
-from onnxc.ir.graph import Check, Graph
-from onnxc.ir.polynomial import Atom
-from onnxc.ir.primitives import Map
+from onnxc.ir.dtypes import INT64, is_integer
+from onnxc.ir.evaluator import Frame
+from onnxc.ir.expr import Apply, Expr, Load, Lookup, scalar
+from onnxc.ir.graph import Check, Graph, Node
+from onnxc.ir.polynomial import Atom, variables_of
+from onnxc.ir.primitives import Map, Operator
 from onnxc.ir.values import Value
 
 _USUAL_LENGTHS = (64, 224, 512, 16, 4, 3, 2, 1)
@@ -31,6 +32,8 @@ def example_sizes(imported: Imported) -> Symbols:
             if axis == 0 and len(entry.shape) > 1:
                 usual.setdefault(key, 1)
     checks = [c for c in imported.graph.checks if c.symbols <= set(imported.graph.parameters)]
+    probe = _index_probe(imported.graph)
+    free = [group for key, group in groups.items() if key not in usual] or list(groups.values())
 
     def candidates() -> Iterator[Symbols]:
         for length in _USUAL_LENGTHS:
@@ -40,11 +43,12 @@ def example_sizes(imported: Imported) -> Symbols:
             seen = sorted({*guess.values(), *usual.values()}, reverse=True)
             sums = (a + sign * b for sign in (1, 0, -1) for a in seen for b in seen)
             for size in dict.fromkeys(size for size in sums if size > 0):
-                yield from (guess | dict.fromkeys(g, size) for g in groups.values())
+                yield from (guess | dict.fromkeys(g, size) for g in free)
 
     misses = []
     for sizes in candidates():
-        if not (failures := sum(not _holds(check, sizes) for check in checks)):
+        failures = sum(not _holds(check, sizes) for check in checks)
+        if not failures and _runs(probe, sizes):
             return sizes
         misses.append((failures, sizes))
     return min(misses, key=lambda miss: miss[0])[1]
@@ -57,6 +61,35 @@ def _holds(check: Check, sizes: Symbols) -> bool:
         return False
 
 
+def _index_probe(graph: Graph) -> Graph:
+    """Return a graph that only tests the indices which follow from sizes, such as positions."""
+    nodes: dict[Value, Node] = {}
+    tests: list[Value] = []
+    parameters = set(graph.parameters)
+
+    def is_fixed(expr: Expr) -> bool:
+        return all(x.source.data is not None or x.source in nodes for x in expr.loads)
+
+    bodies = (node.op.body for node in graph if isinstance(node.op, Operator))
+    for node in (member for body in bodies for member in body or ()) if parameters else ():
+        if isinstance(node.op, Map) and node.symbols <= parameters:
+            for lookup in _checked_lookups(node) if node.symbols else ():
+                if is_fixed(lookup.position):
+                    tests.append(Value(INT64, node.output.shape))
+                    nodes[tests[-1]] = Node(Map(scalar(lookup.dim)), (tests[-1],))
+            if is_fixed(node.op.body):
+                nodes[node.output] = node
+    return Graph((), tuple(nodes.values()), tuple(tests)).pruned()
+
+
+def _runs(probe: Graph, sizes: Symbols) -> bool:
+    try:
+        Frame(sizes).run(probe)
+    except InputError:
+        return False
+    return True
+
+
 def index_limits(graph: Graph, sizes: Symbols) -> dict[str, int]:
     """Return, for each input that is used as an index, the shortest axis that it indexes."""
     sources = {value: [value.name] for value in graph.inputs if is_integer(value.dtype)}
@@ -66,10 +99,10 @@ def index_limits(graph: Graph, sizes: Symbols) -> dict[str, int]:
             continue
         if isinstance(node.op, Map) and (access := _moved(node.op.body)) is not None:
             sources[node.output] = sources.get(access.source, [])
-        for extent, value in _indexed(node.op.exprs()):
-            if isinstance(extent, int) or extent.variables <= sizes.keys():
-                for name in sources.get(value, []):
-                    length = dims.evaluate(extent, sizes)
+        for lookup in _checked_lookups(node):
+            if variables_of(lookup.extent) <= sizes.keys():
+                for name in (n for x in lookup.position.loads for n in sources.get(x.source, [])):
+                    length = dims.evaluate(lookup.extent, sizes)
                     limits[name] = min(limits.get(name, length), length)
     return limits
 
@@ -80,7 +113,6 @@ def _moved(body: Expr) -> Load | None:
     return body if isinstance(body, Load) else None
 
 
-def _indexed(exprs: Sequence[Expr]) -> Iterator[tuple[Size, Value]]:
-    for lookup in lookups_in(*(size for expr in subexpressions(*exprs) for size in expr.sizes)):
-        if lookup.blame:
-            yield from ((lookup.extent, access.source) for access in lookup.position.loads)
+def _checked_lookups(node: Node) -> list[Lookup]:
+    variables = (variable for expr in node.op.exprs() for variable in expr.variables)
+    return [v for v in variables if isinstance(v, Lookup) and v.blame]

@@ -49,18 +49,20 @@ class Library:
 
     def require_definitions(self, nodes: Iterable[NodeProto]) -> None:
         """Report at once all the operators that have neither a definition nor a function body."""
+        if missing := self.missing(nodes):
+            lines = "".join(f"\n  {name}, as in the {example}" for name, example in missing.items())
+            raise UnsupportedError(f"the model uses operators that onnxc lacks:{lines}\n"
+ "Register them with onnxc.custom_op.")
+
+    def missing(self, nodes: Iterable[NodeProto]) -> dict[str, str]:
+        """Return the operators that cannot be traced, each with one of its nodes."""
         missing: dict[str, str] = {}
         for node in self._leaves(nodes, 0):
             domain, opset = protos.canonical_domain(node.domain), self.opset(node)
             if not find_definition(domain, node.op_type, opset) and not _has_body(node, opset):
                 name = ascii(f"{domain}.{node.op_type}" if domain else node.op_type)[1:-1]
                 missing.setdefault(f"{name} (opset {opset})", str(origin_of(node)))
-        if missing:
-            lines = "".join(f"\n  {name}, as in the {example}" for name, example in missing.items())
-            raise UnsupportedError(
-                f"the model uses operators that onnxc lacks:{lines}\n"
-                "Register them with onnxc.custom_op."
-            )
+        return missing
 
     def _leaves(self, nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
         for node in nodes:

@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,23 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> Non
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, _storable(array), allow_pickle=False)
+
+
+def flattened(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Array]]:
+    """Spell other values as arrays: a sequence as NAME.0 on, a map as NAME.keys and NAME.values.
+
+    A sequence of maps with the same keys, as classifiers return, has a row of values for each.
+    """
+    for name, value in values:
+        rows = value if isinstance(value, list) else [value]
+        if rows and all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
+            table = np.array([[row[key] for key in rows[0]] for row in rows])
+            yield f"{name}.keys", np.array(list(rows[0]))
+            yield f"{name}.values", table if rows is value else table[0]
+        elif rows is value:
+            yield from flattened((f"{name}.{number}", item) for number, item in enumerate(value))
+        elif value is not None:
+            yield name, value
 
 
 def _read(path: str | os.PathLike[str]) -> Array | dict[str, Array]:

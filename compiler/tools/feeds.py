@@ -1,14 +1,19 @@
 """Seeded inputs for a model, for when the user has none at hand."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxc.errors import InputError
 from onnxc.runtime.artifact import Artifact
-from onnxc.runtime.tensors import Array, TensorInfo, is_numeric
+from onnxc.runtime.tensors import Array, TensorInfo, converted, is_numeric
+
+if TYPE_CHECKING:
+    from onnxc.frontend.importer import Imported
 
 Feed = dict[str, Array]
 Example = Mapping[str, Any]  # as `describe_example` makes it, and an artifact keeps it
@@ -37,6 +42,22 @@ def generate_feed(inputs: Iterable[TensorInfo], example: Example) -> Feed:
             values = random.integers(min(filter(None, (limit, most)), default=2), size=shape)
         feed[x.name] = np.asarray(values).astype(x.dtype)
     return feed
+
+
+def feed_for_graph(imported: Imported, given: Mapping[str, Any] | None = None) -> Feed:
+    """Return the given inputs in the types that the model declares, or else generate some."""
+    from onnxc.frontend.examples import example_sizes  # running an artifact needs no frontend
+    from onnxc.frontend.summary import describe_example
+
+    required = [x.info for x in imported.inputs if x.default is None]
+    if given is None:
+        return generate_feed(required, describe_example(imported, example_sizes(imported)))
+    infos = {x.name: x.info for x in imported.inputs}
+    if unknown := [name for name in given if name not in infos]:
+        raise InputError(f"there is no input {unknown[0]!r}: the inputs are {list(infos)}")
+    if missing := [x for x in required if x.name not in given]:
+        raise InputError(f"input {missing[0].name!r} is missing: expected {missing[0]}")
+    return {name: converted(array, infos[name]) for name, array in given.items()}
 
 
 def feed_for_artifact(artifact: Artifact, pins: ShapePins | None = None) -> Feed:

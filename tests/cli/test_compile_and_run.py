@@ -87,3 +87,15 @@ def test_running_an_artifact_imports_no_compiler(cli):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "llvmlite" in imported
     assert not imported & {"networkx", "numba", "onnx"}
+
+
+def test_sequences_and_maps_are_saved_as_arrays(cli):
+    text = """(float[N, 8] x) => (seq(float[1, 8]) rows, seq(map(int64, float)) scores) {
+        rows = SplitToSequence(x)
+        scores = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 6, 5, 4, 3, 2, 1, 0]>(x)
+    }"""
+    onnx.save(parse(text), "model.onnx")
+    assert cli("run model.onnx --inputs in.npz -o out.npz").status == 0
+    saved = np.load("out.npz")
+    assert list(saved) == ["rows.0", "rows.1", "rows.2", "scores.keys", "scores.values"]
+    np.testing.assert_array_equal(saved["scores.values"][:, 7 - saved["scores.keys"]], floats(3, 8))

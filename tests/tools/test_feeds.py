@@ -37,3 +37,14 @@ def test_a_pinned_size_holds_for_the_axes_of_its_name():
     assert feed_for_artifact(artifact, {"cache": (None, 5, 4)})["cache"].shape == (3, 5, 4)
     with pytest.raises(onnxc.InputError, match="cannot be"):
         feed_for_artifact(artifact, {"cache": (3, 5, 5)})
+
+
+def test_positions_stay_inside_their_table():
+    text = """(float[length] x) => (float[length] y) <int64 zero = {0}, int64 one = {1}> {
+        count = Size(x)
+        positions = Range(zero, count, one)
+        offsets = Gather(table, positions)
+        y = Add(x, offsets)
+    }"""
+    artifact = build(parse(text, table=floats(20)), Options()).artifact
+    assert 1 < len(onnxc.Model(artifact)(**feed_for_artifact(artifact))) <= 20

@@ -154,3 +154,15 @@ def test_inputs_that_do_not_fit_are_the_users_mistake():
         onnxc.verify(NETWORK, {"z": floats(1)})
     with pytest.raises(onnxc.InputError, match="expected float32"):
         onnxc.verify(NETWORK, {"x": floats(1)})
+
+
+def test_strings_and_sequences_are_compared_by_their_contents():
+    text = """(string[N] words, float[N, 2] x) => (string[N] joined, seq(float[1, 2]) rows) {
+        twice = StringConcat(words, words)
+        joined = StringConcat(twice, words)
+        negated = Neg(x)
+        rows = SplitToSequence(negated)
+    }"""
+    result = onnxc.verify(parse(text, 20), {"words": ["a", "bc"], "x": floats(2, 2)})
+    assert result
+    assert "agrees with ONNX Runtime" in str(result)

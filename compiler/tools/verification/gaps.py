@@ -82,7 +82,7 @@ def _between_containers(actual: Any, expected: Any) -> Gap:
         return measure(*(np.array([x[k] for k in expected], FLOAT32) for x in (actual, expected)))
     if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
         return max(map(measure, actual, expected), key=lambda gap: gap.error, default=Gap())
-    return mismatch("it has another structure")
+    return mismatch("it is another kind of value, or has other entries")
 
 
 def _tolerance(dtype: DType) -> float:

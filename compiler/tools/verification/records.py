@@ -23,14 +23,14 @@ from onnxc.frontend.writer import save_model
 from onnxc.ir import dims
 from onnxc.ir.dtypes import Array, is_float
 from onnxc.ir.evaluator import Frame
-from onnxc.ir.graph import Graph, Node
+from onnxc.ir.graph import Graph, Node, Op
 from onnxc.ir.patterns import members
 from onnxc.ir.polynomial import Atom
-from onnxc.ir.primitives import View
+from onnxc.ir.primitives import Host, View
 from onnxc.ir.values import Value
 from onnxc.pipeline import Build
 from onnxc.runtime.handles import Table
-from onnxc.runtime.tensors import STRING
+from onnxc.runtime.tensors import HANDLE, STRING, is_numeric
 from onnxc.tools.engines import open_onnxruntime
 from onnxc.tools.observing import ObservedModel, Words
 
@@ -45,10 +45,7 @@ def key_of(value: Value) -> Key:
 
 @dataclass
 class Record:
-    """`computed` is in order of execution. `passed` is what the readers were given instead.
-
-    Stages in step share one `table`, so that a handle means the same to all.
-    """
+    """`computed` is in order of execution. `passed` is what the readers were given instead."""
 
     graph: Graph
     computed: dict[Key, Any] = field(default_factory=dict)
@@ -56,12 +53,12 @@ class Record:
     makers: dict[Key, Node] = field(default_factory=dict)
     symbols: Mapping[Atom, int] = field(default_factory=dict)
     running: Node | None = None
-    table: Table | None = None
+    handles: Container[Value] = frozenset()
 
     def add(self, node: Node, value: Value, array: Array, guide: Mapping[Key, Any]) -> Array:
         """Keep a result, and return what its readers should see."""
         key = key_of(value)
-        if key in self.computed:  # a copy under the same name
+        if key in self.computed or value in self.handles:  # a copy may share its source's name
             return array
         earlier = guide.get(key, array)
         fits = isinstance(earlier, np.ndarray) and earlier.shape == array.shape
@@ -77,6 +74,20 @@ class Record:
                 self.makers[position] = node
 
 
+def new_record(graph: Graph, imported: Imported) -> Record:
+    """Strings and containers are handles into a table of one run, so only outputs can be compared."""
+    handles = {value for value, x in zip(graph.inputs, imported.inputs) if not is_numeric(x.info)}
+    for node in (member for kernel in graph for member in members(kernel)):
+        if contains(node, Host) or not handles.isdisjoint(node.inputs):
+            handles.update(value for value in node.outputs if value.dtype == HANDLE)
+    return Record(graph, handles=handles)
+
+
+def contains(node: Node, kind: type[Op]) -> bool:
+    inner = (member for body in node.op.graphs() for member in body.walk())
+    return any(isinstance(member.op, kind) for member in (node, *inner))
+
+
 class _GuidedFrame(Frame):
     """Bodies of loops and branches run freely, and only their results are recorded."""
 
@@ -84,6 +95,16 @@ class _GuidedFrame(Frame):
         super().__init__()
         self._record, self._guide, self._earlier = record, guide, earlier
         self._watched = {member for node in record.graph for member in members(node)}
+
+    def fill(self, imported: Imported, feed: Mapping[str, Any]) -> None:
+        self.table = Table(imported.strings)
+        self.symbols, arrays = imported.bind(feed, self.table)
+        self._record.symbols = self.symbols
+        results = self.run(self._record.graph, list(map(self._input, arrays)))
+        self._record.finish(list(map(self.table.decode, results, imported.outputs)))
+
+    def _input(self, array: Array) -> Array:
+        return array
 
     def run_node(self, node: Node) -> list[Array]:
         if node not in self._watched:
@@ -114,12 +135,15 @@ class _ShakenFrame(_GuidedFrame):
         self._sign, self._random = sign, np.random.default_rng(0)
 
     def run_node(self, node: Node) -> list[Array]:
-        results = list(map(self.shaken, super().run_node(node)))
+        results = list(map(self._shaken, super().run_node(node)))
         self.values.update(zip(node.outputs, results))
         return results
 
-    def shaken(self, array: Array) -> Array:
-        if not isinstance(array, np.ndarray) or not is_float(array.dtype) or array.itemsize == 1:
+    def _input(self, array: Array) -> Array:
+        return self._shaken(array)
+
+    def _shaken(self, array: Array) -> Array:
+        if not is_float(array.dtype) or array.itemsize == 1:
             return array
         step = float(ml_dtypes.finfo(array.dtype).eps) * (_SHAKE_ULPS if array.itemsize > 2 else 1)
         signs = self._sign * (2 * self._random.integers(2, size=array.shape, dtype=np.int8) - 1)
@@ -136,23 +160,16 @@ def evaluate(record: Record, imported: Imported, feed: Mapping[str, Any], earlie
     for value in record.graph.captures:
         if value.name and value.data is not None:
             record.computed[value.name] = record.passed[value.name] = value.data
-    frame = _GuidedFrame(record, earlier, earlier.passed)
-    frame.table = record.table = earlier.table or Table(imported.strings)
-    frame.symbols, arrays = imported.bind(feed, frame.table)
-    record.symbols = frame.symbols
-    record.finish(list(map(frame.table.decode, frame.run(record.graph, arrays), imported.outputs)))
+    _GuidedFrame(record, earlier, earlier.passed).fill(imported, feed)
 
 
 def shake(
     record: Record, imported: Imported, feed: Mapping[str, Any], shared: Container[Key], sign: int
 ) -> Record:
     """Run a stage again with disturbed floats, in step with itself at the shared tensors."""
-    shaken = Record(record.graph.with_nodes(record.graph, plan=None))
+    shaken = Record(record.graph.with_nodes(record.graph, plan=None), handles=record.handles)
     frame = _ShakenFrame(shaken, {k: x for k, x in record.passed.items() if k in shared}, sign)
-    frame.table = record.table or Table(imported.strings)
-    frame.symbols, arrays = imported.bind(feed, frame.table)
-    results = frame.run(shaken.graph, list(map(frame.shaken, arrays)))
-    shaken.finish(list(map(frame.table.decode, results, imported.outputs)))
+    frame.fill(imported, feed)
     return shaken
 
 
@@ -181,8 +198,7 @@ def run_kernels(
                 live = np.frombuffer(memoryview(memory), value.dtype).reshape(shape)
                 live[...] = record.add(step.node, value, live.copy(), earlier.passed)
 
-    # A device's addresses mean nothing here, and neither do the handles of the call's own table.
-    is_in_reach = build.artifact.target == "cpu" and not build.artifact.host
+    is_in_reach = build.artifact.target == "cpu"  # a device's addresses mean nothing here
     model = ObservedModel(build.artifact, threads, observe if is_in_reach else lambda *_: None)
     record.finish(model.run(None, feed))
 

@@ -9,20 +9,18 @@ from typing import Any
 
 import onnx
 
-from onnxc.errors import Error, InputError
-from onnxc.frontend.examples import example_sizes
+from onnxc.errors import Error
 from onnxc.frontend.importer import Imported
-from onnxc.frontend.summary import describe_example
 from onnxc.ir.patterns import members
+from onnxc.ir.primitives import Entropy
 from onnxc.ir.values import Origin, Value
 from onnxc.ir.verifier import verify_graph
 from onnxc.pipeline import Build, Options, Progress, Stage, build
-from onnxc.runtime.tensors import converted
 from onnxc.tools.engines import installed_peers
-from onnxc.tools.feeds import generate_feed
+from onnxc.tools.feeds import feed_for_graph
 from onnxc.tools.verification import records
 from onnxc.tools.verification.gaps import Gap, measure, mismatch
-from onnxc.tools.verification.records import Key, Record, key_of
+from onnxc.tools.verification.records import Key, Record, contains, key_of, new_record
 from onnxc.tools.wording import one_line
 
 IMPORT, KERNELS = "import", "kernels"
@@ -101,7 +99,7 @@ class Trial:
             self._check_import(imported)
         else:
             verify_graph(stage.graph)
-            record, earlier = Record(stage.graph), self._earlier
+            record, earlier = new_record(stage.graph, imported), self._earlier
             self._check(
                 stage.name, record, lambda: records.evaluate(record, imported, self.feed, earlier)
             )
@@ -109,8 +107,8 @@ class Trial:
             raise _FinishedError
 
     def _check_import(self, imported: Imported) -> None:
-        self._imported, self.feed = imported, _feed_for(imported, self.given)
-        self._earlier, self.first = Record(imported.graph), Record(imported.graph)
+        self._imported, self.feed = imported, feed_for_graph(imported, self.given)
+        self._earlier, self.first = Record(imported.graph), new_record(imported.graph, imported)
         if self.with_peer and "onnxruntime" in installed_peers():
             defined = {value.name for value in imported.graph.inputs}
             pins = self.options.constants if isinstance(self.options.constants, Mapping) else {}
@@ -131,7 +129,7 @@ class Trial:
         if obstacle := built.artifact.obstacle():
             self.remarks.append(f"The kernels were not run: the model {obstacle}.")
             return
-        record, earlier = Record(built.stages[-1].graph), self._earlier
+        record, earlier = new_record(built.stages[-1].graph, built.imported), self._earlier
         self._check(
             KERNELS,
             record,
@@ -197,18 +195,6 @@ class Trial:
         return Fault(name, origins, gap, frozenset(sound))
 
 
-def _feed_for(imported: Imported, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    required = [x.info for x in imported.inputs if x.default is None]
-    if given is None:
-        return generate_feed(required, describe_example(imported, example_sizes(imported)))
-    infos = {x.name: x.info for x in imported.inputs}
-    if unknown := [name for name in given if name not in infos]:
-        raise InputError(f"there is no input {unknown[0]!r}: the inputs are {list(infos)}")
-    if missing := [x for x in required if x.name not in given]:
-        raise InputError(f"input {missing[0].name!r} is missing: expected {missing[0]}")
-    return {name: converted(array, infos[name]) for name, array in given.items()}
-
-
 def _failure(error: Exception) -> Gap:
     return mismatch(f"{type(error).__name__}: {one_line(error)}")
 
@@ -226,7 +212,7 @@ def _random_keys(record: Record, shared: set[Key]) -> set[Key]:
     keys: set[Key] = set()
     loose: set[Value] = set()
     for node in (member for kernel in record.graph for member in members(kernel)):
-        if not node.op.is_repeatable() or not loose.isdisjoint(node.inputs):
+        if contains(node, Entropy) or not loose.isdisjoint(node.inputs):
             keys.update(map(key_of, node.outputs))
             loose.update(value for value in node.outputs if key_of(value) not in shared)
     return keys | {position for position, v in enumerate(record.graph.outputs) if v in loose}

@@ -1,0 +1,70 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxc.cli import terminal
+from onnxc.cli.models import build_model, generated_inputs, is_compiled, open_artifact, read_inputs
+from onnxc.cli.options import (
+    AsJson,
+    CompileFlags,
+    Inputs,
+    ModelFile,
+    Threads,
+    compiles,
+    require_distinct,
+)
+from onnxc.tools.wording import counted, in_seconds, listed
+
+
+@compiles
+def command(
+    model: ModelFile,
+    inputs: Inputs = None,
+    trace: Annotated[Path | None, Option(help="Write a Chrome trace of one call.")] = None,
+    top: Annotated[int | None, Option(min=1, help="List only the slowest kernels.")] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+    *,
+    flags: CompileFlags,
+) -> None:
+    """Time each kernel, and name the ONNX nodes in it."""
+    from onnxc.tools.profiling import profile, title_of
+
+    if trace:
+        require_distinct(trace, model, inputs)
+    feed = read_inputs(inputs)
+    build = None if is_compiled(model) else build_model(model, flags)
+    artifact = build.artifact if build else open_artifact(model, flags)
+    feed = generated_inputs(artifact, flags) if feed is None else feed
+    result = profile(artifact, feed, threads, build)
+    if trace:
+        trace.write_text(json.dumps(result.chrome_trace()))
+        terminal.note(f"Wrote {trace}")
+    slowest = sorted(result.kernels, key=lambda row: -row.seconds)[:top]
+    if as_json:
+        terminal.show_json({"seconds": result.seconds, "kernels": list(map(asdict, slowest))})
+        return
+    rows = (
+        (
+            row.step,
+            in_seconds(row.seconds),
+            f"{row.share:.1%}",
+            *(
+                "" if rate is None else f"{rate:.1f}"
+                for rate in (row.gflops, row.gigabytes_per_second)
+            ),
+            title_of(row) + (f" ({row.launches} launches)" if row.launches != 1 else ""),
+            listed((origin.name or origin.output for origin in row.nodes), 2),
+        )
+        for row in slowest
+    )
+    headings = [">kernel", ">time", ">share", ">GFLOP/s", ">GB/s", "operators", "ONNX nodes"]
+    terminal.show_table(headings, rows)
+    total = in_seconds(sum(row.seconds for row in result.kernels))
+    terminal.say(
+        f"\n{counted(len(result.kernels), 'kernel')} take {total}, by the medians of"
+        f" {result.runs} calls. A call that is not profiled takes {in_seconds(result.seconds)}."
+    )

@@ -1,0 +1,143 @@
+"""Time each kernel of a model, by the service that the host program calls after it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from onnxc.ir.costs import Costs
+from onnxc.ir.values import Origin
+from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.model import Model
+from onnxc.tools.observing import ObservedModel, Words
+from onnxc.tools.timing import time_calls
+
+if TYPE_CHECKING:
+    from onnxc.pipeline import Build
+
+_MOST_RUNS = 200
+
+
+class Span(NamedTuple):
+    step: int
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """`seconds` is for all its `launches` in one call. An artifact alone gives no rates."""
+
+    step: int
+    kernel: str
+    nodes: Sequence[Origin]
+    launches: int
+    seconds: float
+    share: float
+    gflops: float | None
+    gigabytes_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`seconds` is the latency of a call that nobody observes. `spans` are of one typical call."""
+
+    seconds: float
+    runs: int
+    kernels: Sequence[KernelTime]
+    spans: Sequence[Span]
+
+    def chrome_trace(self) -> dict[str, Any]:
+        events = [
+            {
+                "name": title_of(self.kernels[span.step]),
+                "ph": "X",
+                "ts": span.start * 1e6,
+                "dur": span.seconds * 1e6,
+                "pid": 0,
+                "tid": 0,
+                "args": {
+                    "kernel": self.kernels[span.step].kernel,
+                    "nodes": [str(origin) for origin in self.kernels[span.step].nodes],
+                },
+            }
+            for span in self.spans
+        ]
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def title_of(row: KernelTime) -> str:
+    return "+".join(dict.fromkeys(origin.op_type for origin in row.nodes)) or row.kernel
+
+
+def profile(
+    artifact: Artifact,
+    feed: Mapping[str, Any],
+    threads: int | None,
+    build: Build | None = None,
+    seconds: float = 1,
+) -> Profile:
+    plain = Model(artifact, threads)
+    latency = median(time_calls(lambda: plain.run(None, feed), seconds / 4))
+    runs = _observe(artifact, feed, threads, seconds)
+    typical = sorted(runs, key=lambda spans: sum(span.seconds for span in spans))[len(runs) // 2]
+    steps, launches = artifact.notes["steps"], Counter(span.step for span in typical)
+    totals = [[0.0] * len(runs) for _ in steps]
+    for run, spans in enumerate(runs):
+        for span in spans:
+            totals[span.step][run] += span.seconds
+    times = list(map(median, totals))
+    whole = sum(times)
+    work = _work(build, feed) if build else [(None, None)] * len(steps)
+
+    def rate(amount: int | None, step: int) -> float | None:
+        return amount * launches[step] / times[step] / 1e9 if amount and times[step] else None
+
+    kernels = [
+        KernelTime(
+            number,
+            step["kernel"],
+            [Origin(**origin) for origin in step["nodes"]],
+            launches[number],
+            times[number],
+            times[number] / whole if whole else 0,
+            rate(operations, number),
+            rate(traffic, number),
+        )
+        for number, (step, (operations, traffic)) in enumerate(zip(steps, work))
+    ]
+    return Profile(latency, len(runs), kernels, typical)
+
+
+def _observe(
+    artifact: Artifact, feed: Mapping[str, Any], threads: int | None, seconds: float
+) -> list[list[Span]]:
+    """A span runs from the end of one observation to the start of the next."""
+    runs: list[list[Span]] = []
+    resumed = elapsed = 0.0
+
+    def observe(step: int, words: Words) -> None:
+        nonlocal resumed, elapsed
+        duration = perf_counter() - resumed
+        runs[-1].append(Span(step, elapsed, duration))
+        elapsed += duration
+        resumed = perf_counter()
+
+    def call() -> None:
+        nonlocal resumed, elapsed
+        runs.append([])
+        resumed, elapsed = perf_counter(), 0
+        model.run(None, feed)
+
+    model = ObservedModel(artifact, threads, observe)
+    time_calls(call, seconds, most=_MOST_RUNS)
+    return runs[1:]
+
+
+def _work(build: Build, feed: Mapping[str, Any]) -> Sequence[tuple[int | None, int | None]]:
+    costs = Costs(build.imported.bind(feed)[0])
+    return [(costs.operations([s.node]), costs.traffic(s.node)) for s in build.program.steps]

@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxc.passes.order import PASSES
+from onnxc.tools import profiling, timing
+
+import planting
+from support import parse
+
+
+@pytest.fixture(autouse=True)
+def few_calls(monkeypatch):
+    monkeypatch.setattr(profiling, "time_calls", lambda call, *_, **__: timing.time_calls(call, 0))
+
+
+def test_passes_are_listed_in_order(cli):
+    lines = cli("passes").out.splitlines()[1:]
+    assert [line.split()[:2] for line in lines] == [[p.name, str(p.level)] for p in PASSES]
+    assert all(entry["purpose"] for entry in json.loads(cli("passes --json").out))
+
+
+def test_a_model_and_its_artifact_tell_the_same_story(cli):
+    model = onnx.load("model.onnx")
+    onnx.helper.set_model_props(model, {"author": "[red]\x1b[2J"})
+    onnx.save(model, "model.onnx")
+    cli("compile model.onnx")
+    facts, compiled = (json.loads(cli(f"inspect model.{x} --json").out) for x in ("onnx", "onnxc"))
+    assert facts["inputs"] == [{"name": "x", "type": "float32", "shape": ["N", 8]}]
+    assert facts["operators"] == {"MatMul": 1, "Relu": 1}
+    assert (facts["parameters"], facts["flops"]) == (32, 2 * 32 + 4)
+    assert facts | {"kind": "artifact"} == {name: compiled[name] for name in facts}
+    assert [node["name"] for node in compiled["kernels"][0]["nodes"]] == ["product", "clamp"]
+    text = cli("inspect model.onnxc").out
+    assert r"author: [red]\x1b[2J" in text
+    assert all(f"\n{title} " in text for title in ("target", "features", "arena", "weights"))
+    assert "680 at x=10,8" in cli("inspect model.onnx --shape x=10,8").out
+
+
+def test_a_model_that_cannot_compile_is_still_described(cli):
+    model = parse("(float[2] x) => (float[2] y) { [odd] y = com.microsoft.Unheard(x) }")
+    onnx.save(model, "odd.onnx")
+    result = cli("inspect odd.onnx")
+    assert result.status == 0
+    assert "com.microsoft.Unheard (opset 1), as in the Unheard node 'odd'" in result.out
+
+
+def test_run_says_which_inputs_it_made(cli):
+    cli("compile model.onnx")
+    assert "x=5,8" in cli("run model.onnxc --shape x=5,8 -o out.npz").err
+    assert np.load("out.npz")["y"].shape == (5, 4)
+
+
+def test_a_profile_names_nodes_and_counts_their_work(cli):
+    result = cli("profile model.onnx --inputs in.npz --json --trace trace.json")
+    [row] = json.loads(result.out)["kernels"]
+    assert [node["name"] for node in row["nodes"]] == ["product", "clamp"]
+    assert row["gflops"] * row["seconds"] * 1e9 == pytest.approx(3 * (2 * 32 + 4))
+    assert row["gigabytes_per_second"] * row["seconds"] * 1e9 >= 4 * (24 + 32 + 12) - 1e-6
+    [event] = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert (event["name"], event["ph"]) == ("MatMul+Relu", "X")
+
+
+def test_an_artifact_can_be_profiled(cli):
+    cli("compile model.onnx")
+    assert "100.0%" in next(x for x in cli("profile model.onnxc").out.splitlines() if "clamp" in x)
+
+
+def test_verify_exits_with_the_verdict(cli, monkeypatch):
+    assert cli("verify model.onnx --inputs in.npz").status == 0
+    assert not Path("model-reproducer").exists()
+    planting.in_pass(monkeypatch, "fuse-epilogues", planting.wrong_fusion("clamp"))
+    result = cli("verify model.onnx")
+    assert result.status == 1
+    assert "--disable-pass fuse-epilogues" in result.out
+    again = "verify model-reproducer/model.onnx --inputs model-reproducer/inputs.npz -o again"
+    assert cli(again).status == 1
+    assert cli(f"{again} --disable-pass fuse-epilogues").status == 0
