@@ -51,8 +51,10 @@ class Library:
         """Report at once all the operators that have neither a definition nor a function body."""
         if missing := self.missing(nodes):
             lines = "".join(f"\n  {name}, as in the {example}" for name, example in missing.items())
-            raise UnsupportedError(f"the model uses operators that onnxc lacks:{lines}\n"
- "Register them with onnxc.custom_op.")
+            raise UnsupportedError(
+                f"the model uses operators that onnxc lacks:{lines}\n"
+                "Register them with onnxc.custom_op."
+            )
 
     def missing(self, nodes: Iterable[NodeProto]) -> dict[str, str]:
         """Return the operators that cannot be traced, each with one of its nodes."""

@@ -75,7 +75,7 @@ class Record:
 
 
 def new_record(graph: Graph, imported: Imported) -> Record:
-    """Strings and containers are handles into a table of one run, so only outputs can be compared."""
+    """Strings and containers are handles that hold for one run: only outputs are compared."""
     handles = {value for value, x in zip(graph.inputs, imported.inputs) if not is_numeric(x.info)}
     for node in (member for kernel in graph for member in members(kernel)):
         if contains(node, Host) or not handles.isdisjoint(node.inputs):
