@@ -145,10 +145,7 @@ def read_kind(proto: onnx.TypeProto) -> Kind:
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"its type is {proto.WhichOneof('value') or 'not declared'}")
     tensor = proto.tensor_type
-    axes = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
-        for d in tensor.shape.dim
-    )
+    axes = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
     shapes = frozenset([axes]) if tensor.HasField("shape") else None
     return Kind(element_type(tensor.elem_type), (), shapes)
 

@@ -1,39 +1,18 @@
-"""Turn ONNX's files and messages into Python values."""
+"""Turn ONNX's messages into Python values."""
 
-import os
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
 from onnxc.errors import ModelError, UnsupportedError
+from onnxc.frontend.files import Source as Source
+from onnxc.frontend.files import read_model as read_model
 from onnxc.ir.dtypes import Array, DType
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 StoredTensor: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
-
-
-def read_model(source: Source) -> onnx.ModelProto:
-    label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
-    try:
-        if isinstance(source, onnx.ModelProto):
-            model = source
-        elif isinstance(source, str | os.PathLike):
-            model = onnx.load(source)
-        elif isinstance(source, bytes | bytearray | memoryview):
-            model = onnx.load_from_string(bytes(source))
-        else:
-            raise ModelError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
-    except OSError as error:
-        raise ModelError(f"cannot read {label}: {error.strerror or error}") from error
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"{label} is not a readable ONNX model: {error}") from error
-    if not model.graph.output:
-        raise ModelError(f"{label} is empty, or is not an ONNX model: it has no outputs")
-    return model
 
 
 def element_type(code: int) -> DType:

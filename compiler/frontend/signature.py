@@ -54,10 +54,11 @@ class Input:
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
+    """Exporters write 0 and -1 for a size that they do not know."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     return tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        d.dim_value if d.dim_value > 0 else d.dim_param or None
         for d in info.type.tensor_type.shape.dim
     )
 

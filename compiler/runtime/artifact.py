@@ -145,12 +145,18 @@ def parse_artifact(contents: Array, label: str, *, check_weights: bool = False) 
         raise ArtifactError(f"{label} is truncated or damaged: {contents.size} bytes, not {size}")
     if zlib.crc32(contents[_CHECKED_FROM:code_end].data) != checksum:
         raise ArtifactError(f"{label} is damaged: its description or code fails its checksum")
-    fields = json.loads(contents[_HEADER.size : code_start].tobytes())
     weights = contents[weights_start:]
-    if check_weights and zlib.crc32(weights.data) != fields["weights"]["crc32"]:
-        raise ArtifactError(f"{label} is damaged: its weights fail their checksum")
-    ends = accumulate(fields["objects"], initial=code_start)
-    fields["objects"] = [contents[start:stop].tobytes() for start, stop in pairwise(ends)]
-    for side in "inputs", "outputs":
-        fields[side] = list(map(read_info, fields[side]))
-    return Artifact(**fields | {"weights": weights})
+    try:
+        fields = json.loads(contents[_HEADER.size : code_start].tobytes())
+        if check_weights and zlib.crc32(weights.data) != fields["weights"]["crc32"]:
+            raise ArtifactError(f"{label} is damaged: its weights fail their checksum")
+        ends = accumulate(fields["objects"], initial=code_start)
+        fields["objects"] = [contents[start:stop].tobytes() for start, stop in pairwise(ends)]
+        for side in "inputs", "outputs":
+            fields[side] = list(map(read_info, fields[side]))
+        return Artifact(**fields | {"weights": weights})
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ArtifactError(
+            f"{label} has a description that this onnxc does not understand ({error}):"
+            " upgrade onnxc, or compile the model again"
+        ) from error

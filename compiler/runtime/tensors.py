@@ -116,16 +116,21 @@ def _tensor(
     given: Any, dtype: np.dtype[Any], shape: tuple[int | str | None, ...] | None, where: str
 ) -> Array:
     try:
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+            given = _shared(given)
         array = np.asarray(given, STRING if dtype == STRING else None)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         kind = type(given).__name__
         raise InputError(f"{where} a {kind} that is not an array ({error})") from None
     got = f"{where} {getattr(given, 'dtype', array.dtype)}{list(array.shape)}"
     if shape is not None and array.ndim != len(shape):
-        raise InputError(f"{got}, of rank {array.ndim} instead of {len(shape)}")
+        raise InputError(
+            f"{got}, of rank {array.ndim} instead of {len(shape)}{_hint(array, shape)}"
+        )
     for axis, (size, wanted) in enumerate(zip(array.shape, shape or array.shape)):
         if isinstance(wanted, int) and size != wanted:
-            raise InputError(f"{got}, whose axis {axis} is {size} instead of {wanted}")
+            hint = _hint(array, shape or ())
+            raise InputError(f"{got}, whose axis {axis} is {size} instead of {wanted}{hint}")
         if size > LONGEST_AXIS:
             raise InputError(f"{got}, whose axis {axis} is longer than {LONGEST_AXIS}")
     if dtype == STRING:
@@ -141,6 +146,31 @@ def _tensor(
     if array.dtype is not dtype:  # such as long long for long
         array = array.view(dtype)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _shared(tensor: Any) -> Any:
+    """DLPack lacks some types, such as strings, that the tensor may have other ways to give."""
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError):
+        if hasattr(tensor, "__array__"):
+            return tensor
+        raise ValueError("NumPy cannot read it through DLPack: is it on the CPU?") from None
+
+
+def _hint(array: Array, shape: tuple[int | str | None, ...]) -> str:
+    """Say which of the usual slips would explain the array's shape."""
+
+    def fits(sizes: tuple[int, ...]) -> bool:
+        agree = (size == wanted for size, wanted in zip(sizes, shape) if isinstance(wanted, int))
+        return len(sizes) == len(shape) and all(agree)
+
+    cures = {"add a batch axis with x[None]": (1, *array.shape)}
+    sizes, x = ((1, *array.shape), "x[None]") if array.ndim == 3 else (array.shape, "x")
+    if len(sizes) == 4:
+        for change, order in ("NHWC to NCHW", (0, 3, 1, 2)), ("NCHW to NHWC", (0, 2, 3, 1)):
+            cures[f"change {change} with {x}.transpose{order}"] = tuple(sizes[n] for n in order)
+    return next((f": {cure}" for cure, result in cures.items() if fits(result)), "")
 
 
 def _strings(array: Array, got: str) -> Array:

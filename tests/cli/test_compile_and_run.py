@@ -34,7 +34,7 @@ def test_flags_reach_the_compiler(cli):
     ("line", "message"),
     [
         ("compile absent.onnx", "cannot read 'absent.onnx'"),
-        ("compile in.npz", "not a readable ONNX model"),
+        ("compile in.npz", "is an archive"),
         ("compile model.onnx -o model.onnx", "would overwrite"),
         ("compile model.onnx -o absent/model.onnxc", "cannot write"),
         ("compile model.onnx -O 7", "from 0 to 3"),

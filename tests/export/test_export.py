@@ -142,6 +142,16 @@ def test_mistakes(tmp_path, capsys, monkeypatch, flags, message):
     assert message in capsys.readouterr().err
 
 
+def test_host_steps_are_refused_by_name(tmp_path):
+    model = parse("""(float[2] x) => (float[2] y) {
+        [spell] text = Cast<to=8>(x)
+        y = Cast<to=1>(text)
+    }""")
+    with pytest.raises(onnxc.UnsupportedError, match="needs Python for the Cast node 'spell'"):
+        exported(model, tmp_path / "out", "model")
+    assert not (tmp_path / "out").exists()
+
+
 def test_names_for_c():
     names = map(c_name, ["resnet50", "my model.v2", "", "onnxc", "3d"])
     assert list(names) == ["resnet50", "my_model_v2", "model", "model_onnxc", "model_3d"]
