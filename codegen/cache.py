@@ -1,17 +1,23 @@
-"""Object code on disk, by the hash of all that went into it. Any failure is just a miss."""
+"""Code and artifacts on disk, by the hash of all that went into them. Any failure is a miss."""
 
 import hashlib
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+from onnxc.errors import ArtifactError
+from onnxc.runtime.artifact import Artifact, read_artifact
+from onnxc.runtime.system import DRAFT_PATTERN
+
 SIZE_LIMIT = 4 << 30
 _SUFFIX = ".entry"
 _DIGEST_BYTES = 32
+_CLOCK_TICK = 2.0  # seconds, on the coarsest file systems
 _log = logging.getLogger("onnxc")
 
 
@@ -24,7 +30,7 @@ def digest(*parts: object) -> str:
 
 
 class Cache:
-    """An entry is a checksum and then the data. It appears whole or not at all."""
+    """An entry is an artifact, or a checksum and then data. It appears whole or not at all."""
 
     def __init__(self) -> None:
         self.folder = cache_folder()
@@ -51,11 +57,42 @@ class Cache:
                 draft.unlink()
         return data
 
+    def find_artifact(self, key: str) -> Artifact | None:
+        path = self.folder / f"{key}{_SUFFIX}"
+        with suppress(OSError):
+            os.utime(path)
+        with suppress(ArtifactError):
+            return read_artifact(path, check_weights=True)
+        return None
+
+    def keep_artifact(self, key: str, artifact: Artifact) -> None:
+        if artifact.weights.size > SIZE_LIMIT * 0.9:  # it would only push the rest out
+            return
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            artifact.save(self.folder / f"{key}{_SUFFIX}")
+        except (ArtifactError, OSError) as error:
+            _log.info("cannot write to the cache: %s", error)
+        self.trim()
+
+    def file_digest(self, path: Path) -> bytes:
+        """Hash a file's contents, or as Git does, recall the hash if nothing has touched it."""
+
+        def compute() -> bytes:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+
+        status = path.stat()
+        if time.time() - status.st_ctime < _CLOCK_TICK:  # its next change might leave no trace
+            return compute()
+        identity = os.path.realpath(path), status.st_dev, status.st_ino, status.st_size
+        return self.fetch(digest(identity, status.st_mtime_ns, status.st_ctime_ns), compute)
+
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """Return the cache's own files, the most recently used first."""
         found = []
         with suppress(OSError):
-            for path in self.folder.glob(f"*{_SUFFIX}"):
+            for path in *self.folder.glob(f"*{_SUFFIX}"), *self.folder.glob(DRAFT_PATTERN):
                 with suppress(OSError):  # another process may have removed it
                     found.append((path, path.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime)

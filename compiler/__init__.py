@@ -10,6 +10,16 @@ from onnxc.errors import ArtifactError, Error, InputError, ModelError, TargetErr
 
 if TYPE_CHECKING:
     from onnxc import backend
+    from onnxc.ort.binding import OrtValue
+    from onnxc.ort.options import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        set_default_logger_severity,
+    )
+    from onnxc.ort.providers import get_available_providers, get_device
+    from onnxc.ort.session import InferenceSession
     from onnxc.pipeline import compile
     from onnxc.runtime.custom import custom_op
     from onnxc.runtime.model import Model, load
@@ -19,23 +29,41 @@ __version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "Error",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
     "TargetError",
     "UnsupportedError",
     "backend",
     "compile",
     "custom_op",
+    "get_available_providers",
+    "get_device",
     "load",
+    "set_default_logger_severity",
     "verify",
 ]
 
 _HOMES = {
+    "ExecutionMode": "onnxc.ort.options",
+    "GraphOptimizationLevel": "onnxc.ort.options",
+    "InferenceSession": "onnxc.ort.session",
     "Model": "onnxc.runtime.model",
+    "OrtValue": "onnxc.ort.binding",
+    "RunOptions": "onnxc.ort.options",
+    "SessionOptions": "onnxc.ort.options",
     "compile": "onnxc.pipeline",
     "custom_op": "onnxc.runtime.custom",
+    "get_available_providers": "onnxc.ort.providers",
+    "get_device": "onnxc.ort.providers",
     "load": "onnxc.runtime.model",
+    "set_default_logger_severity": "onnxc.ort.options",
     "verify": "onnxc.tools.verification.verdict",
 }
 

@@ -143,3 +143,16 @@ def perceptron():
         b0=floats(33),
         w1=weights(33, 70),
     )
+
+
+def counter():
+    """A loop that takes as long as its caller likes."""
+    return parse(
+        """(int64 trips) => (float total) {
+            total = Loop(trips, yes, zero) <body = step (int64 i, bool go, float so_far)
+                => (bool on, float more) { on = Identity(go)  more = Add(so_far, one) }>
+        }""",
+        yes=True,
+        zero=np.float32(0),
+        one=np.float32(1),
+    )

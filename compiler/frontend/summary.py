@@ -21,9 +21,19 @@ def summarize(model: onnx.ModelProto) -> dict[str, Any]:
     stored = [tensor for graph in graphs for tensor in protos.initializers(graph).values()]
     stored += [a.t for node in nodes for a in node.attribute if a.HasField("t")]
     fields = {name: str(getattr(model, name)) for name in _FIELDS if getattr(model, name)}
+    properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     return {
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
-        "metadata": fields | {str(entry.key): str(entry.value) for entry in model.metadata_props},
+        "metadata": fields | properties,
+        "header": {
+            "producer_name": str(model.producer_name),
+            "graph_name": str(model.graph.name),
+            "graph_description": str(model.graph.doc_string),
+            "domain": str(model.domain),
+            "description": str(model.doc_string),
+            "version": model.model_version,
+            "custom_metadata_map": properties,
+        },
         "operators": dict(count_operators(model).most_common()),
         "parameters": sum(math.prod(tensor.dims) for tensor in stored),
     }

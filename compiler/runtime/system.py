@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxc.runtime.tensors import Array
 
+DRAFT_PATTERN = ".onnxc-*.tmp"  # what a process leaves if it is killed in `replace_file`
 _HUGE_PAGE = 2 << 20
 
 
@@ -79,7 +80,7 @@ def replace_file(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryvi
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise OSError(errno.EINVAL, "it is not a regular file", os.fspath(path))
-    draft = os.path.join(os.path.dirname(target), f".onnxc-{os.urandom(8).hex()}.tmp")
+    draft = os.path.join(os.path.dirname(target), DRAFT_PATTERN.replace("*", os.urandom(8).hex()))
     try:
         with open(draft, "xb") as file:
             with suppress(OSError):

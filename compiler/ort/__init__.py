@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface, so that `import onnxc as ort` works."""
