@@ -20,6 +20,7 @@ COMMANDS = (
     "run",
     "inspect",
     "passes",
+    "optimize",
     "verify",
     "profile",
     "bench",

@@ -25,6 +25,13 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1,3,224", help="Fix an input's shape; ? leaves an axis free."),
 ]
+Constants = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=VALUE",
+        help="Fix an input's value, as JSON or a .npy file. Or just: initializers.",
+    ),
+]
 # The keyword arguments of `onnxc.compile`, for those flags that were given.
 CompileFlags = dict[str, Any]
 
@@ -42,13 +49,7 @@ def _compile_flags(
         list[str] | None, Option(metavar="NAME", help="Leave out one of `onnxc passes`.")
     ] = None,
     shape: Shapes = None,
-    constant: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=VALUE",
-            help="Fix an input's value, as JSON or a .npy file. Or just: initializers.",
-        ),
-    ] = None,
+    constant: Constants = None,
     extra_output: Annotated[
         list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")
     ] = None,
@@ -62,7 +63,7 @@ def _compile_flags(
         "opt_level": opt_level,
         "disable_passes": disable_pass,
         "shapes": shape and parse_shapes(shape),
-        "constants": constant and _parse_constants(constant),
+        "constants": constant and parse_constants(constant),
         "extra_outputs": extra_output,
         "dump_dir": dump_dir,
     }
@@ -96,7 +97,7 @@ def parse_shapes(flags: list[str]) -> dict[str, list[int | None]]:
     return shapes
 
 
-def _parse_constants(flags: list[str]) -> dict[str, Any] | str:
+def parse_constants(flags: list[str]) -> dict[str, Any] | str:
     from onnxc.tools.arrays import read_array
 
     if flags == ["initializers"]:

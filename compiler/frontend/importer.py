@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import onnx
@@ -15,6 +16,7 @@ from onnxc.frontend import protos
 from onnxc.frontend.functions import Library
 from onnxc.frontend.kinds import Kind, as_kind, kind_of, literal
 from onnxc.frontend.nodes import defined_in, walk
+from onnxc.frontend.opaque import LenientScope
 from onnxc.frontend.ops.sequences import UnknownRankError, container_constant
 from onnxc.frontend.pins import NeedsPinsError, Pins, sources_of
 from onnxc.frontend.scope import Scope
@@ -75,9 +77,14 @@ def import_model(
     shapes: Shapes | None = None,
     constants: Constants | None = None,
     extra_outputs: Iterable[str] = (),
+    *,
+    lenient: bool = False,
 ) -> Imported:
+    """If `lenient`, a node that cannot be traced becomes opaque, instead of an error."""
     outputs = with_extra_outputs(model.graph, extra_outputs)
-    Library(model).require_definitions(model.graph.node)
+    if not lenient:
+        Library(model).require_definitions(model.graph.node)
+    new_scope = partial(LenientScope, model=model) if lenient else Scope
     inputs, pinned = read_inputs(model, shapes or {}, constants or {})
     parameters = [symbol for entry in inputs for symbol in entry.symbols.values()]
     fed = {entry.name for entry in inputs}
@@ -92,7 +99,7 @@ def import_model(
         with Builder(parameters, merges).active() as builder:
             builder.checks.update(checks)
             values = [Value(x.dtype, tuple(map(builder.merged, x.shape)), x.name) for x in inputs]
-            scope = Scope(Library(model), ChainMap())
+            scope = new_scope(Library(model), ChainMap())
             scope.define_constants(weights)
             _define_inputs(scope, dict(zip(values, inputs)), pinned)
             try:

@@ -313,6 +313,9 @@ class Operator(Op):
     output_names: tuple[str, ...]
     body: Graph | None
 
+    def is_standard(self, *op_types: str) -> bool:
+        return not self.domain and self.op_type in op_types
+
     def arguments(self) -> tuple[Value, ...]:
         return tuple(value for value in self.operands if value is not None)
 

@@ -14,6 +14,7 @@ from onnxc.errors import Error
 from onnxc.frontend.functions import Library
 from onnxc.frontend.nodes import in_order, read_by
 from onnxc.frontend.protos import initializers, tensor_data
+from onnxc.frontend.writer import FIRST_IR_WITH_FREE_INITIALIZERS
 from onnxc.ir.dtypes import INT64
 from onnxc.ir.known import is_small
 from onnxc.ir.values import Value
@@ -21,7 +22,6 @@ from onnxc.pipeline import Progress
 from onnxc.tools.verification.stages import IMPORT, Fault, Trial
 
 _MOST_ATTEMPTS = 300
-_FIRST_IR_WITH_FREE_INITIALIZERS = 4
 
 
 class Reducer:
@@ -109,7 +109,7 @@ class Reducer:
         made = [name for node in nodes for name in node.output if name]
         read = set[str]().union(*map(read_by, nodes))
         model = onnx.ModelProto(
-            ir_version=max(whole.ir_version, _FIRST_IR_WITH_FREE_INITIALIZERS),
+            ir_version=max(whole.ir_version, FIRST_IR_WITH_FREE_INITIALIZERS),
             opset_import=whole.opset_import,
             functions=whole.functions,
             graph=onnx.GraphProto(name="reproducer", node=nodes),

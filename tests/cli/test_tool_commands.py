@@ -79,3 +79,10 @@ def test_verify_exits_with_the_verdict(cli, monkeypatch):
     again = "verify model-reproducer/model.onnx --inputs model-reproducer/inputs.npz -o again"
     assert cli(again).status == 1
     assert cli(f"{again} --disable-pass fuse-epilogues").status == 0
+
+
+def test_optimize_counts_operators(cli):
+    onnx.save(parse("(float[2] x) => (float[2] y) { a = Identity(x) y = Neg(a) }"), "model.onnx")
+    rows = [line.split() for line in cli("optimize model.onnx -o out.onnx").out.splitlines()]
+    assert rows[1:4] == [["Identity", "1", "0"], ["Neg", "1", "1"], ["all", "2", "1"]]
+    assert len(onnx.load("out.onnx").graph.node) == 1

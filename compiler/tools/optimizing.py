@@ -1,0 +1,55 @@
+"""Simplify a model with the passes that see operators, and so leave it standard ONNX."""
+
+import math
+from dataclasses import replace
+
+import onnx
+
+from onnxc.frontend.importer import import_model
+from onnxc.frontend.signature import Constants, Shapes
+from onnxc.frontend.writer import write_model
+from onnxc.ir.graph import Graph
+from onnxc.ir.primitives import Operator
+from onnxc.ir.values import Value
+from onnxc.ir.verifier import verify_graph
+from onnxc.passes.fold_affine import fold_affine
+from onnxc.passes.fold_constants import fold_constants
+from onnxc.passes.fold_shapes import fold_shapes
+from onnxc.passes.merge_moves import merge_moves
+from onnxc.passes.simplify import simplify
+from onnxc.targets.cpu.arch import find_arch
+
+PORTABLE_PASSES = (fold_constants, fold_shapes, merge_moves, simplify, fold_affine)
+
+
+def optimize(
+    model: onnx.ModelProto, shapes: Shapes | None = None, constants: Constants | None = None
+) -> onnx.ModelProto:
+    imported = import_model(model, shapes, constants, lenient=True)
+    graph, scales = _with_hidden_scales(imported.graph)
+    machine = find_arch("x86-64-v3").machine  # none of these passes asks about it
+    count = math.inf
+    while len(graph.nodes) < count:
+        count = len(graph.nodes)
+        for function in PORTABLE_PASSES:
+            graph = function(graph, machine)
+    verify_graph(graph)
+    graph = replace(graph, inputs=imported.graph.inputs).reading(scales)
+    return write_model(model, imported.inputs, graph)
+
+
+def _with_hidden_scales(graph: Graph) -> tuple[Graph, dict[Value, Value]]:
+    """Other runtimes find their integer kernels by DequantizeLinear, so it must not be folded.
+
+    Its scales become inputs for a while. The mapping leads back to the constants.
+    """
+    stand_ins: dict[Value, Value] = {}
+    nodes = []
+    for node in graph:
+        if isinstance(op := node.op, Operator) and op.op_type == "DequantizeLinear":
+            if (scale := op.arguments()[1]).data is not None:
+                stand_ins.setdefault(scale, Value(scale.dtype, scale.shape))
+            node = node.reading(stand_ins)
+        nodes.append(node)
+    hidden = graph.with_nodes(nodes, inputs=(*graph.inputs, *stand_ins.values()))
+    return hidden, {stand_in: scale for scale, stand_in in stand_ins.items()}
