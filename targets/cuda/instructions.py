@@ -8,6 +8,8 @@ from typing import Any
 from llvmlite import ir
 
 from onnxc.ir.dtypes import FLOAT16, FLOAT32, DType
+from onnxc.ir.expr import parameter
+from onnxc.targets.cuda.trigonometry import TRIGONOMETRY
 from onnxc.ir.narrow import is_native
 from onnxc.ir.scalar_ops import TRANSCENDENTAL
 from onnxc.targets.cpu.vectors import I32, Vectors
@@ -46,6 +48,9 @@ class ThreadVectors(Vectors):
         element = operands[0].type.element
         if op == "neg":
             return self.builder.fsub(self.constant(element, -0.0), *operands)
+        if op in TRIGONOMETRY and dtype == FLOAT32:
+            x = parameter("x", dtype)
+            return self._evaluate(TRIGONOMETRY[op](x), [x], operands)
         if op in _LIBDEVICE:
             return self._each(
                 f"__nv_{_LIBDEVICE[op]}{'f' * (dtype == FLOAT32)}", element, *operands

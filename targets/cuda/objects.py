@@ -15,6 +15,7 @@ from onnxc.targets.cuda.linking import for_gpu
 from onnxc.targets.cuda.source import BlockFunction
 
 _PACKAGES = "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"
+_BACK_END = "emulation", "instructions", "intrinsics", "linking", "memory", "numba_bridge", "objects", "trigonometry"
 
 
 class Compiler:
@@ -77,15 +78,6 @@ def _toolchain() -> str:
     except PackageNotFoundError as error:
         message = f"compiling for CUDA needs {error.name}: pip install 'onnxc[cuda]'"
         raise TargetError(message) from None
-    names = (
-        "emulation",
-        "instructions",
-        "intrinsics",
-        "linking",
-        "memory",
-        "numba_bridge",
-        "objects",
-    )
     here = Path(__file__).parent
-    files = [*(here / f"{name}.py" for name in names), *sorted(here.glob("*.ll"))]
+    files = [*(here / f"{name}.py" for name in _BACK_END), *sorted(here.glob("*.ll"))]
     return digest(cpu.toolchain(), *versions, *(file.read_bytes() for file in files))

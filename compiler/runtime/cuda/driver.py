@@ -220,7 +220,8 @@ class GpuStream:
         node = api.CUDA_MEMCPY3D()
         node.srcMemoryType = node.dstMemoryType = api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         node.srcDevice, node.dstDevice = work.source, work.target
-        node.WidthInBytes, node.Height, node.Depth = work.size, 1, 1
+        node.WidthInBytes = node.srcPitch = node.dstPitch = work.size
+        node.Height = node.srcHeight = node.dstHeight = node.Depth = 1
         return self._driver.cuGraphAddMemcpyNode(graph, previous, len(previous), node, context)
 
 

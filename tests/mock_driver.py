@@ -1,0 +1,298 @@
+"""A stand-in for NVIDIA's driver library, beneath the real `cuda-bindings`.
+
+Each function has the signature that `cuda.h` gives it, and checks its arguments and its turn. Work
+waits in its stream until something synchronizes, and then runs on the emulator.
+"""
+
+import ctypes
+import itertools
+import subprocess
+import tempfile
+import threading
+import traceback
+from collections import defaultdict
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from onnxc.runtime.cuda.device import Copy, DeviceCode, Launch
+from onnxc.runtime.cuda.emulator import Emulator
+
+OUT_OF_MEMORY, NO_DEVICE, UNKNOWN = 2, 100, 999
+_DEVICE_MEMORY, _NON_BLOCKING, _MAJOR, _MINOR = 2, 1, 75, 76
+_LIBRARY = """
+void *(*resolve)(const char *);
+int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
+    *function = resolve(name);
+    return 0;
+}
+"""
+Handle, Words = c_uint64, POINTER(POINTER(ctypes.c_int64))
+Out, IntOut = POINTER(Handle), POINTER(c_int)
+
+
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", Handle),
+        ("sizes", c_uint * 7),
+        ("parameters", Words),
+        ("extra", c_void_p),
+    )
+
+
+class CopySide(ctypes.Structure):
+    _fields_ = (
+        ("corner", c_size_t * 4),
+        ("memory", c_int),
+        *((name, Handle) for name in ("host", "device", "array", "reserved", "pitch", "height")),
+    )
+
+
+class CopyNode(ctypes.Structure):
+    _fields_ = (("source", CopySide), ("target", CopySide), ("extent", c_size_t * 3))
+
+
+SIGNATURES = {
+    "cuDriverGetVersion": [IntOut],
+    "cuInit": [c_uint],
+    "cuDeviceGet": [IntOut, c_int],
+    "cuDeviceGetAttribute": [IntOut, c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [Out, c_int],
+    "cuDevicePrimaryCtxRelease": [c_int],
+    "cuCtxPushCurrent": [Handle],
+    "cuCtxPopCurrent": [Out],
+    # The rest need a current context.
+    "cuCtxSynchronize": [],
+    "cuModuleLoadData": [Out, c_void_p],
+    "cuModuleUnload": [Handle],
+    "cuModuleGetFunction": [Out, Handle, c_char_p],
+    "cuMemAlloc": [Out, c_size_t],
+    "cuMemFree": [Handle],
+    "cuStreamCreate": [Out, c_uint],
+    "cuStreamDestroy": [Handle],
+    "cuStreamSynchronize": [Handle],
+    **{f"cuMemcpy{way}Async": [Handle, Handle, c_size_t, Handle] for way in ("HtoD", "DtoH", "DtoD")},
+    "cuLaunchKernel": [Handle, *[c_uint] * 7, Handle, Words, c_void_p],
+    "cuGraphCreate": [Out, c_uint],
+    "cuGraphAddKernelNode": [Out, Handle, Out, c_size_t, POINTER(KernelNode)],
+    "cuGraphAddMemcpyNode": [Out, Handle, Out, c_size_t, POINTER(CopyNode), Handle],
+    "cuGraphInstantiateWithFlags": [Out, Handle, c_uint64],
+    "cuGraphLaunch": [Handle, Handle],
+    "cuGraphDestroy": [Handle],
+    "cuGraphExecDestroy": [Handle],
+}
+_WITHOUT_CONTEXT = list(SIGNATURES)[: list(SIGNATURES).index("cuCtxSynchronize")]
+_CONTEXT = 0xC0
+_handles = itertools.count(0x1000, 0x10)
+
+
+class MockDriver:
+    """Runs the kernels of `artifact`, from those of the same model compiled for the emulator."""
+
+    active = None
+
+    def __init__(self, artifact, emulated, capability=80, version=13000, memory=1 << 30):
+        self.code = DeviceCode.read(artifact.device, artifact.objects[1:])
+        self.emulator = Emulator(DeviceCode.read(emulated.device, emulated.objects[1:]))
+        self.capability, self.version, self.memory = capability, version, memory
+        self.calls, self.violations, self.formats, self.launches = [], [], set(), []
+        self.live = defaultdict(dict)  # by kind, and then by handle
+        self.retained = 0
+        self._is_initialized, self._depths = False, defaultdict(int)
+
+    def __enter__(self):
+        _install()
+        MockDriver.active = self
+        return self
+
+    def __exit__(self, *_):
+        MockDriver.active = None
+        assert not self.violations, "\n".join(self.violations)
+        assert not any(self._depths.values()), "a context was left current"
+
+    def call(self, name, arguments):
+        self.calls.append(name)
+        try:
+            assert self._is_initialized or name in ("cuDriverGetVersion", "cuInit")
+            assert name in _WITHOUT_CONTEXT or self._depths[threading.get_ident()]
+            return getattr(self, name)(*arguments) or 0
+        except Exception:
+            self.violations.append(f"{name}: {traceback.format_exc()}")
+            return UNKNOWN
+
+    def _create(self, kind, out, state):
+        out[0] = next(_handles)
+        self.live[kind][out[0]] = state
+
+    def cuDriverGetVersion(self, out):
+        out[0] = self.version
+
+    def cuInit(self, flags):
+        assert flags == 0
+        self._is_initialized = bool(self.capability)
+        return 0 if self.capability else NO_DEVICE
+
+    def cuDeviceGet(self, out, ordinal):
+        out[0] = [0][ordinal]
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        out[0] = dict(zip((_MAJOR, _MINOR), divmod(self.capability, 10)))[attribute]
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        self.retained, out[0] = self.retained + 1, _CONTEXT
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        self.retained -= 1
+        assert self.retained > 0 or (self.retained == 0 and not any(self.live.values()))
+
+    def cuCtxPushCurrent(self, context):
+        assert self.retained and context == _CONTEXT
+        self._depths[threading.get_ident()] += 1
+
+    def cuCtxPopCurrent(self, out):
+        assert self._depths[threading.get_ident()]
+        self._depths[threading.get_ident()] -= 1
+
+    def cuCtxSynchronize(self):
+        for stream in list(self.live["stream"]):
+            self.cuStreamSynchronize(stream)
+
+    def cuModuleLoadData(self, out, image):
+        is_cubin = ctypes.string_at(image, 4) == b"\x7fELF"
+        [(name, number)] = [
+            (name, number)
+            for name, images in self.code.images.items()
+            for number, code in enumerate(images)
+            if (_starts_with(image, code) if is_cubin else ctypes.string_at(image) == code)
+        ]
+        self.formats.add(name)
+        self._create("module", out, number)
+
+    def cuModuleUnload(self, module):
+        del self.live["module"][module]
+
+    def cuModuleGetFunction(self, out, module, name):
+        assert name.decode() == self.code.kernels[self.live["module"][module]].symbol
+        out[0] = module + 1
+
+    def cuMemAlloc(self, out, size):
+        assert size > 0
+        if size + sum(self.live["memory"].values()) > self.memory:
+            return OUT_OF_MEMORY
+        with self.emulator.current():
+            out[0] = self.emulator.allocate(size)
+        self.live["memory"][out[0]] = size
+        return 0
+
+    def cuMemFree(self, address):
+        del self.live["memory"][address]
+        self.emulator.free(address)
+
+    def cuStreamCreate(self, out, flags):
+        assert flags == _NON_BLOCKING
+        self._create("stream", out, [])
+
+    def cuStreamDestroy(self, stream):
+        self.cuStreamSynchronize(stream)
+        del self.live["stream"][stream]
+
+    def cuStreamSynchronize(self, stream):
+        with self.emulator.current():
+            queue = self.live["stream"][stream]
+            while queue:
+                queue.pop(0)()
+
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        self.live["stream"][stream].append(lambda: self.emulator.upload(target, source, size))
+
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        self.live["stream"][stream].append(lambda: self.emulator.download(target, source, size))
+
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        self.live["stream"][stream].append(lambda: self.emulator.submit(Copy(target, source, size)))
+
+    def cuLaunchKernel(self, function, *rest):
+        *sizes, stream, parameters, extra = rest
+        self.live["stream"][stream].append(self._launch(function, sizes, parameters, extra))
+
+    def _launch(self, function, sizes, parameters, extra):
+        number = self.live["module"][function - 1]
+        kernel = self.code.kernels[number]
+        assert sizes[1:] == [1, 1, kernel.threads, 1, 1, kernel.shared_bytes] and not extra
+        arguments = tuple(parameters[n][0] for n in range(2 + kernel.buffers + kernel.sizes))
+
+        def run():
+            self.launches.append(arguments)
+            limits = tuple(map(self.emulator.room_at, arguments[2 : 2 + kernel.buffers]))
+            self.emulator.submit(Launch(number, sizes[0], arguments, limits))
+
+        return run
+
+    def cuGraphCreate(self, out, flags):
+        assert flags == 0
+        self._create("graph", out, {})
+
+    def _add_node(self, out, graph, dependencies, count, work):
+        nodes = self.live["graph"][graph]
+        assert [dependencies[n] for n in range(count)] == list(nodes)[-1:], "not one chain"
+        out[0] = next(_handles)
+        nodes[out[0]] = work
+
+    def cuGraphAddKernelNode(self, out, graph, dependencies, count, pointer):
+        node = pointer[0]
+        work = self._launch(node.function, list(node.sizes), node.parameters, node.extra)
+        self._add_node(out, graph, dependencies, count, work)
+
+    def cuGraphAddMemcpyNode(self, out, graph, dependencies, count, pointer, context):
+        node = pointer[0]
+        width, *others = node.extent
+        assert context == _CONTEXT and others == [1, 1]
+        for side in node.source, node.target:
+            assert side.memory == _DEVICE_MEMORY and not any(side.corner) and not side.reserved
+            assert side.pitch == 0 or side.pitch >= width
+        copy = Copy(node.target.device, node.source.device, width)
+        self._add_node(out, graph, dependencies, count, lambda: self.emulator.submit(copy))
+
+    def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        assert flags == 0
+        self._create("executable", out, list(self.live["graph"][graph].values()))
+
+    def cuGraphLaunch(self, executable, stream):
+        self.live["stream"][stream] += self.live["executable"][executable]
+
+    def cuGraphDestroy(self, graph):
+        del self.live["graph"][graph]
+
+    def cuGraphExecDestroy(self, executable):
+        del self.live["executable"][executable]
+
+
+def _starts_with(address, code):
+    """Read no further than the first difference, since the image may be shorter."""
+    memory = ctypes.cast(address, POINTER(ctypes.c_ubyte))
+    return all(memory[n] == byte for n, byte in enumerate(code))
+
+
+@cache
+def _install():
+    """Load a library with the driver's name. It stays, but without a mock it finds no device."""
+
+    def forwarder(name):
+        def forward(*arguments):
+            return MockDriver.active.call(name, arguments) if MockDriver.active else NO_DEVICE
+
+        return ctypes.CFUNCTYPE(c_int, *SIGNATURES[name])(forward)
+
+    functions = {name.encode(): forwarder(name) for name in SIGNATURES}
+
+    @ctypes.CFUNCTYPE(c_void_p, c_char_p)
+    def resolve(name):
+        return ctypes.cast(functions.get(name), c_void_p).value
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "libcuda.so.1")
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-xc", "-", "-o", path]
+        subprocess.run(command, input=_LIBRARY, text=True, check=True)
+        library = ctypes.CDLL(path)
+    c_void_p.in_dll(library, "resolve").value = ctypes.cast(resolve, c_void_p).value
+    return library, resolve

@@ -1,0 +1,77 @@
+"""The emulator must catch the mistakes that are planted here in correct kernels."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import onnxc
+from onnxc.runtime.cuda.emulator import Emulator, EmulatorError
+from onnxc.targets.cuda.source import BlockSource
+
+from gpus import needs_cuda
+from support import floats, parse
+
+pytestmark = needs_cuda
+
+TOTAL = parse("(float[1024] x) => (float[1] y) { y = ReduceSum(x) }")
+NEGATION = parse("(float[1000] x) => (float[1000] y) { y = Neg(x) }")
+
+
+def planted(monkeypatch, model, pattern="^def", replacement="def", **fields):
+    """Compile a model with a change to the source of its kernel, or to its launch."""
+    launch = BlockSource.launch
+
+    def changed(self, *arguments):
+        kernel = launch(self, *arguments)
+        source, count = re.subn(pattern, replacement, kernel.function.source)
+        assert count, kernel.function.source
+        return replace(kernel, function=replace(kernel.function, source=source, **fields))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockSource, "launch", changed)
+        return onnxc.compile(model, "cuda-emulator")
+
+
+def in_both_orders(monkeypatch, model, x):
+    results = [model(x)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Emulator, "runs_backwards", True)
+        return [*results, model(x)]
+
+
+def test_the_order_of_warps_exposes_a_missing_barrier(monkeypatch):
+    x = np.ones(1024, np.float32)
+    assert in_both_orders(monkeypatch, planted(monkeypatch, TOTAL), x) == [1024, 1024]
+    racy = planted(monkeypatch, TOTAL, r"cuda\.syncthreads\(\)", "pass")
+    forwards, backwards = in_both_orders(monkeypatch, racy, x)
+    assert np.isnan(forwards) and backwards == 1024
+
+
+@pytest.mark.parametrize(
+    ("model", "pattern", "replacement", "complaint"),
+    [
+        (NEGATION, "< 250", "< 251", "thread 250 of block 0 touches byte 4000 of buffer 0"),
+        (NEGATION, r"store\(out0, ", "store(out0, 4 + ", "thread 249 .* byte 4000 of buffer 1"),
+        (NEGATION, r"store\(out0, ", "store(out0, -4 + ", "byte -16 of buffer 1"),
+        (NEGATION, r"load\(x0, ", "load(x0, 1 + ", "misaligned access at byte 4"),
+        (TOTAL, r"store\(posted0, ", "store(posted0, 1 + ", "byte 1024 of shared memory"),
+        (TOTAL, r"cuda\.sync", "if thread < 64: cuda.sync", "not at the barrier"),
+        (TOTAL, r"cuda\.sync", "if thread != 7: cuda.sync", "thread 7 .* not at the barrier"),
+        (TOTAL, r"range\(5\)", "range(5 - thread % 2)", "others of its warp"),
+    ],
+)
+def test_catches_undefined_behaviour(monkeypatch, model, pattern, replacement, complaint):
+    compiled = planted(monkeypatch, model, pattern, replacement)
+    with pytest.raises(EmulatorError, match=complaint):
+        compiled(floats(*compiled.inputs[0].shape))
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [({"threads": 2048}, "2048 threads"), ({"shared_bytes": 50000}, "50000 bytes of shared")],
+)
+def test_enforces_the_limits_of_a_launch(monkeypatch, fields, complaint):
+    with pytest.raises(EmulatorError, match=complaint):
+        planted(monkeypatch, NEGATION, **fields)(floats(1000))

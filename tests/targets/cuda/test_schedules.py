@@ -1,0 +1,160 @@
+"""Each schedule, at sizes that leave tiles and teams partly filled."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import onnxc
+from onnxc.pipeline import Options, build
+
+import networks
+from gpus import TARGET, check_on_device, needs_cuda
+from support import assert_same, floats, parse
+
+pytestmark = needs_cuda
+
+
+def sources(model):
+    steps = build(model, Options("cuda-emulator")).program.steps
+    return [k.function.source for step in steps for k in (*step.kernel.earlier, step.kernel)]
+
+
+def test_convolutions():
+    check_on_device(networks.convnet(), *networks.convnet_feeds())
+
+
+def test_attention_and_normalization():
+    check_on_device(networks.encoder(), *networks.encoder_feeds())
+
+
+def test_few_rows_take_another_kernel():
+    model = parse("(float[n, 36] x) => (float[n, 70] y) { y = MatMul(x, w) }", w=floats(36, 70))
+    check_on_device(model, *({"x": floats(n, 36)} for n in (0, 1, 4, 5, 33)))
+    assert ["add_outer" in source for source in sources(model)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "depth", "columns", "kernels"),
+    [
+        ("float", 1100, 20, 1000, 1),  # the largest tile
+        ("float", 9, 1000, 20, 2),  # blocks share the steps
+        ("double", 70, 17, 33, 1),
+        ("int32", 70, 17, 33, 1),
+    ],
+)
+def test_products(kind, rows, depth, columns, kernels):
+    model = parse(
+        f"({kind}[{rows}, {depth}] a, {kind}[{depth}, {columns}] b) => (y) {{ y = MatMul(a, b) }}"
+    )
+    dtype = {"float": np.float32, "double": np.float64, "int32": np.int32}[kind]
+    a, b = (floats(*shape) * 9 for shape in [(rows, depth), (depth, columns)])
+    check_on_device(model, {"a": a.astype(dtype), "b": b.astype(dtype)})
+    assert len(sources(model)) == kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed", "rows", "depth", "columns"),
+    [
+        (np.float16, (0, 0), 520, 40, 1032),
+        (np.float16, (1, 1), 37, 70, 21),
+        (ml_dtypes.bfloat16, (0, 1), 40, 48, 72),
+    ],
+)
+def test_tensor_cores(dtype, transposed, rows, depth, columns):
+    """Sums of small integers are exact, so every element must be."""
+    a, b = np.rint(floats(rows, depth)), np.rint(floats(depth, columns))
+    given = [(x.T.copy() if flag else x).astype(dtype) for x, flag in zip((a, b), transposed)]
+    kinds = [f"{x.dtype}{list(x.shape)}" for x in given]
+    model = parse(
+        f"({kinds[0]} a, {kinds[1]} b) => (y)"
+        f" {{ y = Gemm<transA={transposed[0]}, transB={transposed[1]}>(a, b) }}"
+    )
+    assert_same([onnxc.compile(model, TARGET)(*given)], [(a @ b).astype(dtype)], tolerance=0)
+    assert "mma(" in sources(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        ("ReduceMax<axes=[1]>", [3, 100_000]),  # in two stages
+        ("ReduceMean<axes=[0]>", [900, 44]),  # across memory
+        ("ArgMax<axis=1>", [50, 1003]),
+        ("ReduceMin<axes=[0, 2]>", [5, 6, 24]),
+    ],
+)
+def test_reductions(op, shape):
+    model = parse(f"(float{shape} x) => (y) {{ y = {op}(x) }}")
+    check_on_device(model, {"x": np.rint(floats(*shape) * 3)})
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scans(axis):
+    model = parse("(int64[n, m] x) => (y) { y = CumSum(x, axis) }", axis=axis)
+    shapes = (0, 3), (1, 1), (3, 700), (300, 5)
+    check_on_device(model, *({"x": (floats(*shape) * 1e12).astype(np.int64)} for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "kind"), [("none", "float"), ("add", "float"), ("max", "int64"), ("add", "int8")]
+)
+def test_scatters_with_repeated_targets(reduction, kind):
+    model = parse(
+        f"({kind}[7] x, int64[n] at, {kind}[n] new) => (y)"
+        f' {{ y = ScatterElements<reduction="{reduction}">(x, at, new) }}',
+        opset=18,
+    )
+    x, new = (np.rint(floats(n) * 3).astype(kind.replace("float", "float32")) for n in (7, 600))
+    at = np.random.default_rng(0).integers(-3, 3, 600)
+    compiled = check_on_device(model, {"x": x, "at": at, "new": new})
+    with pytest.raises(onnxc.InputError, match="out of range"):
+        compiled(x, at + 5, new)
+
+
+@pytest.mark.parametrize(("length", "count"), [("n", 5), ("n", 100), (777, 100)])
+def test_sorts_are_stable(length, count):
+    model = parse(f"(float[2, {length}] x) => (y, at) {{ y, at = TopK(x, k) }}", k=[count])
+    check_on_device(model, {"x": np.rint(floats(2, 777) * 9) + 0.5})
+
+
+def test_a_slice_that_is_not_aligned_is_not_a_view():
+    model = parse(
+        """(float[65] x) => (y) {
+            tail = Slice(x, one, end)
+            y = Loop<body=g (int64 i, bool go, float[64] a) => (on, b) {
+                on = Identity(go)
+                b = Add(a, tail)
+            }>(three, , tail)
+        }""",
+        one=[1],
+        end=[65],
+        three=3,
+    )
+    check_on_device(model, {"x": floats(65)}, opt_level=0)
+
+
+def test_control_flow_and_host_steps():
+    model = parse(
+        """(float[n] x, bool flag) => (y, text) {
+            y = If<then_branch=a () => (p) { p = Concat<axis=0>(x, x) },
+                   else_branch=b () => (q) { q = Neg(x) }>(flag)
+            whole = Cast<to=7>(y)
+            words = Cast<to=8>(whole)
+            text = Cast<to=7>(words)
+        }"""
+    )
+    check_on_device(model, *({"x": floats(5) * 9, "flag": np.array(flag)} for flag in (True, False)))
+
+
+def test_random_draws_are_not_replayed():
+    model = onnxc.compile(parse("() => (y) { y = RandomUniform<shape=[8]>() }"), TARGET)
+    assert len({model().tobytes() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("op", ["Sin", "Cos", "Tan"])
+def test_trigonometry_over_all_of_float32(op):
+    anything = np.random.default_rng(0).integers(2**32, size=50_000, dtype=np.uint32)
+    near_zeros = np.arange(20_000) * np.pi / 2
+    x = np.concatenate([anything.view(np.float32), near_zeros, [np.inf]], dtype=np.float32)
+    y = onnxc.compile(parse(f"(float[n] x) => (y) {{ y = {op}(x) }}"), TARGET)(x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, getattr(np, op.lower())(x.astype(np.float64)), rtol=4e-7)
