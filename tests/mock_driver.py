@@ -71,7 +71,10 @@ SIGNATURES = {
     "cuStreamCreate": [Out, c_uint],
     "cuStreamDestroy": [Handle],
     "cuStreamSynchronize": [Handle],
-    **{f"cuMemcpy{way}Async": [Handle, Handle, c_size_t, Handle] for way in ("HtoD", "DtoH", "DtoD")},
+    **{
+        f"cuMemcpy{way}Async": [Handle, Handle, c_size_t, Handle]
+        for way in ("HtoD", "DtoH", "DtoD")
+    },
     "cuLaunchKernel": [Handle, *[c_uint] * 7, Handle, Words, c_void_p],
     "cuGraphCreate": [Out, c_uint],
     "cuGraphAddKernelNode": [Out, Handle, Out, c_size_t, POINTER(KernelNode)],

@@ -8,7 +8,7 @@ from onnxc.cli import terminal
 from onnxc.cli.models import announced, build_model, read_inputs
 from onnxc.cli.options import AsJson, CompileFlags, Inputs, OnnxFile, Threads, compiles
 from onnxc.errors import InputError
-from onnxc.tools.engines import PEERS
+from onnxc.tools.engines import ON_GPU, PEERS
 from onnxc.tools.wording import counted, in_bytes, in_seconds
 
 if TYPE_CHECKING:
@@ -105,5 +105,5 @@ def _show(engines: dict[str, dict[str, Any]]) -> None:
             terminal.say(f"{PEERS.get(engine, engine)} was not timed: {figures['problem']}.")
     if engines["onnxc"]["problem"]:
         terminal.say("`onnxc verify` finds where a difference starts.")
-    if absent := [name for name in PEERS if name not in engines]:
+    if absent := [name for name in PEERS if name not in (*engines, ON_GPU)]:
         terminal.say(f"To compare with more engines: pip install {' '.join(absent)}")

@@ -36,5 +36,6 @@ def command(
         *(("output", f"{x.name}: {x}") for x in artifact.outputs),
         ("kernels", kernels),
         ("runs on", f"{build.arch.runs_on}: {artifact.arch}"),
+        *(("on the CPU", step) for step in artifact.steps_on_the_cpu()),
     ]
     terminal.show_table(["", ""], rows)

@@ -53,6 +53,7 @@ def _sections(facts: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
             "kernels",
             [f"{len(facts['kernels']):,} ({functions}, {in_bytes(facts['code_bytes'])})"],
         )
+        yield "on the CPU", facts["on_the_cpu"]
         yield "arena", [f"{in_bytes(facts['arena_bytes'])} at those shapes"]
         yield "weights", [in_bytes(facts["weight_bytes"])]
     if facts["obstacle"]:

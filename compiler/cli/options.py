@@ -37,9 +37,9 @@ CompileFlags = dict[str, Any]
 
 
 def _compile_flags(
-    target: Annotated[str | None, Option(help="What to compile for. Default: cpu.")] = None,
+    target: Annotated[str | None, Option(help="cpu, cuda or cuda-emulator. Default: cpu.")] = None,
     arch: Annotated[
-        str | None, Option(help="Such as x86-64-v3 or aarch64. Default: this machine's.")
+        str | None, Option(help="Such as x86-64-v3, aarch64 or sm_80. Default: this machine's.")
     ] = None,
     opt_level: Annotated[
         int | None,

@@ -61,6 +61,13 @@ class Artifact:
         """With a `device`, all but the first object are its code, which that field describes."""
         return self.objects[:1] if self.device else self.objects
 
+    def steps_on_the_cpu(self) -> list[str]:
+        """Return what a model for a device leaves to the host, and why."""
+        if not self.device or not self.host:
+            return []
+        steps = [*self.host["steps"], *(step for _, step in self.host["final_steps"])]
+        return [f"{step['node']}, which is done in Python" for step in steps]
+
     def default(self, info: TensorInfo) -> Array:
         offset, shape = self.defaults[info.name]
         stored: Array = np.ndarray(shape, native_form(info).dtype, self.weights, offset)

@@ -22,7 +22,7 @@ from onnxc.ir.dtypes import is_float
 from onnxc.ir.graph import Graph
 from onnxc.pipeline import Progress
 from onnxc.runtime.artifact import Artifact
-from onnxc.tools.engines import installed_peers
+from onnxc.tools.engines import ON_GPU, installed_peers
 
 _ROUNDS = 5
 _START_UPS = 3
@@ -98,7 +98,10 @@ def bench(
     progress: Progress = lambda *_: None,
 ) -> list[Result]:
     """Return onnxc's result first. If no peer confirms its outputs, nothing is timed."""
-    results = {engine: Result(engine) for engine in ("onnxc", *installed_peers())}
+    engines = ["onnxc", *installed_peers()]
+    if artifact.target == "cuda" and "onnxruntime" in engines:
+        engines.append(ON_GPU)
+    results = {engine: Result(engine) for engine in engines}
     workers: dict[str, _Worker] = {}
     with TemporaryDirectory() as folder, ExitStack() as stack:
         artifact.save(compiled := Path(folder, "model.onnxc"))

@@ -3,17 +3,19 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 Run = Callable[[Mapping[str, Any]], Sequence[Any]]
 
-PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+ON_GPU = "onnxruntime-cuda"
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", ON_GPU: "ONNX Runtime (CUDA)"}
 
 
 def installed_peers() -> list[str]:
-    return [name for name in PEERS if find_spec(name)]
+    return [name for name in PEERS if name != ON_GPU and find_spec(name)]
 
 
 def open_onnxc(path: str, threads: int) -> Run:
@@ -21,14 +23,18 @@ def open_onnxc(path: str, threads: int) -> Run:
     return lambda feed: model.run(None, feed)
 
 
-def open_onnxruntime(path: str, threads: int, *, optimize: bool = True) -> Run:
+def open_onnxruntime(path: str, threads: int, *, optimize: bool = True, device: str = "CPU") -> Run:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    # Left to itself, the CUDA provider rounds float32 to TensorFloat-32, or runs on the CPU.
+    provider, settings = f"{device}ExecutionProvider", {"use_tf32": 0} if device == "CUDA" else {}
+    session = onnxruntime.InferenceSession(path, options, [(provider, settings)])
+    if provider not in session.get_providers():
+        raise RuntimeError(f"it has no working {provider}")
     return lambda feed: session.run(None, feed)
 
 
@@ -49,5 +55,6 @@ def open_openvino(path: str, threads: int) -> Run:
 OPENERS: dict[str, Callable[[str, int], Run]] = {
     "onnxc": open_onnxc,
     "onnxruntime": open_onnxruntime,
+    ON_GPU: partial(open_onnxruntime, device="CUDA"),
     "openvino": open_openvino,
 }

@@ -57,6 +57,7 @@ def inspect_artifact(path: Path) -> dict[str, Any]:
         "arch": artifact.arch,
         "features": list(artifact.features),
         "kernels": notes["steps"],
+        "on_the_cpu": artifact.steps_on_the_cpu(),
         "code_bytes": sum(map(len, artifact.objects)),
         "weight_bytes": artifact.weights.size,
     }

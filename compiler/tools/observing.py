@@ -1,10 +1,13 @@
 """Run a compiled model with a Python function called after each kernel."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.cuda.device import Stream
+from onnxc.runtime.cuda.workspace import DeviceWorkspace
 from onnxc.runtime.model import Model
 from onnxc.runtime.workspace import Workspace
 
@@ -21,6 +24,7 @@ class ObservedModel(Model):
 
     def __init__(self, artifact: Artifact, threads: int | None, observer: KernelObserver) -> None:
         super().__init__(artifact, threads)
+        self._stream: Stream | None = None
         self._raised: list[BaseException] = []
 
         def observe(call: int, step: int, words: Words) -> bool:
@@ -36,7 +40,19 @@ class ObservedModel(Model):
     def _workspace(self) -> Workspace:
         workspace = super()._workspace()
         workspace.call.observe = ctypes.cast(self._service, ctypes.c_void_p)
+        self._stream = workspace.services.stream if isinstance(workspace, DeviceWorkspace) else None
         return workspace
+
+    @contextmanager
+    def memory(self, address: int, size: int) -> Iterator[memoryview]:
+        """Let the observer read and change a kernel's buffer, even if that is on a device."""
+        if self._stream is None:
+            yield memoryview((ctypes.c_byte * size).from_address(address))
+            return
+        copy = (ctypes.c_byte * size)()
+        self._stream.download(ctypes.addressof(copy), address, size)
+        yield memoryview(copy)
+        self._stream.upload(address, ctypes.addressof(copy), size)
 
     def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
         try:

@@ -9,10 +9,10 @@ from llvmlite import ir
 
 from onnxc.ir.dtypes import FLOAT16, FLOAT32, DType
 from onnxc.ir.expr import parameter
-from onnxc.targets.cuda.trigonometry import TRIGONOMETRY
 from onnxc.ir.narrow import is_native
 from onnxc.ir.scalar_ops import TRANSCENDENTAL
 from onnxc.targets.cpu.vectors import I32, Vectors
+from onnxc.targets.cuda.trigonometry import TRIGONOMETRY
 
 _LIBDEVICE = {
     **{op: op for op in (*TRANSCENDENTAL, "sqrt", "floor", "ceil", "rint")},

@@ -15,7 +15,16 @@ from onnxc.targets.cuda.linking import for_gpu
 from onnxc.targets.cuda.source import BlockFunction
 
 _PACKAGES = "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"
-_BACK_END = "emulation", "instructions", "intrinsics", "linking", "memory", "numba_bridge", "objects", "trigonometry"
+_BACK_END = (
+    "emulation",
+    "instructions",
+    "intrinsics",
+    "linking",
+    "memory",
+    "numba_bridge",
+    "objects",
+    "trigonometry",
+)
 
 
 class Compiler:

@@ -23,7 +23,8 @@ def _quadrant_and_rest(x: Expr) -> tuple[Expr, Expr]:
     mantissa, shift = bits & 0x7FFFFF | 0x800000, 254 - (bits >> 23)
     limbs = [const(_TWO_OVER_PI >> 26 + 64 * n & 2**64 - 1, UINT64) for n in range(5)]
     first, second, third = (
-        where(shift < 64, limbs[n], where(shift < 128, limbs[n + 1], limbs[n + 2])) for n in range(3)
+        where(shift < 64, limbs[n], where(shift < 128, limbs[n + 1], limbs[n + 2]))
+        for n in range(3)
     )
     shift &= 63
     low, high = first >> shift | second << 64 - shift, second >> shift | third << 64 - shift

@@ -21,20 +21,24 @@ class IndexFault(Exception):
 
 
 class Services:
-    """`record` is the work since `begin`, or None if the same shapes may need other work."""
+    """`record` is the work since `begin`, or None if the same shapes may need other work.
+
+    While it `is_observed`, each kernel has finished before the host program goes on.
+    """
 
     def __init__(self, device: Device, kernels: Sequence[KernelInfo], slots: int) -> None:
         self.stream = device.stream()
         self.slots: list[Allocation | None] = [None] * slots
         self.record: list[Launch | Copy] | None = None
         self.error: BaseException | None = None
+        self.is_observed = False
         self._device, self._kernels = device, kernels
         self._downloads: list[Array] = []
         self._fault = Allocation(device, 8)
         self.clear_fault()
 
-    def begin(self) -> None:
-        self.record, self.error = [], None
+    def begin(self, is_observed: bool) -> None:
+        self.record, self.is_observed = [], is_observed
 
     def allocate(self, slot: int, size: int, kept: int = 0) -> int:
         old = self.slots[slot]
@@ -74,6 +78,8 @@ class Services:
         values = tuple((c_int64 * (count + kernel.buffers)).from_address(words))
         arguments = self._fault.address, failures, *values[:count]
         self._submit(Launch(number, blocks, arguments, values[count:]))
+        if self.is_observed:
+            self.check_fault()
 
     def _submit(self, work: Launch | Copy) -> None:
         self._downloads.clear()

@@ -134,7 +134,7 @@ class DeviceWorkspace:
             known.replay = known.replay or services.stream.graph(known.works)
             known.replay()
             return known.outputs
-        services.begin()
+        services.begin(is_observed=bool(self.call.observe))
         outputs = self._run_host_program(inputs)
         if services.record and not isinstance(outputs, int):
             self._graphs[key] = _Recording(services.record, outputs)

@@ -7,7 +7,6 @@ and depth adds no rounding error.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -194,12 +193,11 @@ def run_kernels(
             shape = [dims.evaluate(size, known) for size in value.shape]
             if (buffer := overwrites.get(value, value)) in step.kernel.buffers and 0 not in shape:
                 address = words[step.kernel.buffers.index(buffer)]
-                memory = (ctypes.c_byte * dims.evaluate(value.nbytes, known)).from_address(address)
-                live = np.frombuffer(memoryview(memory), value.dtype).reshape(shape)
-                live[...] = record.add(step.node, value, live.copy(), earlier.passed)
+                with model.memory(address, dims.evaluate(value.nbytes, known)) as memory:
+                    live = np.frombuffer(memory, value.dtype).reshape(shape)
+                    live[...] = record.add(step.node, value, live.copy(), earlier.passed)
 
-    is_in_reach = build.artifact.target == "cpu"  # a device's addresses mean nothing here
-    model = ObservedModel(build.artifact, threads, observe if is_in_reach else lambda *_: None)
+    model = ObservedModel(build.artifact, threads, observe)
     record.finish(model.run(None, feed))
 
 

@@ -5,6 +5,7 @@ import gc
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -64,7 +65,9 @@ def expected(name, x):
     return reference(MODELS[name], {"x": x})
 
 
-@pytest.mark.parametrize(("capability", "image"), [(80, "sm_80"), (89, "sm_80"), (90, "sm_90"), (120, "ptx")])
+@pytest.mark.parametrize(
+    ("capability", "image"), [(80, "sm_80"), (89, "sm_80"), (90, "sm_90"), (120, "ptx")]
+)
 def test_loads_the_code_that_suits_the_gpu(capability, image):
     with mocked("layers", capability=capability) as (driver, run):
         assert_same(run(x := floats(5, 3)), expected("layers", x))
@@ -138,9 +141,11 @@ def test_a_bad_index_is_reported_from_a_graph_too():
     with mocked("lookup") as (driver, run):
         for _ in range(3):
             assert_same(run(x := np.array([4, -5])), expected("lookup", x))
-            with pytest.raises(onnxc.InputError, match=r"Gather node .* out of range"):
-                run(np.array([0, 5]))
+        driver.calls.clear()
+        with pytest.raises(onnxc.InputError, match=r"Gather node .* out of range"):
+            run(np.array([0, 5]))
         assert "cuGraphLaunch" in driver.calls
+        assert_same(run(x), expected("lookup", x))
 
 
 def test_threads_share_the_weights():
@@ -164,7 +169,12 @@ class Foreign:
         return self.device
 
     def __dlpack__(self, *, stream, max_version=None):
-        write = self.driver.emulator.upload, self.address, self.values.ctypes.data, self.values.nbytes
+        write = (
+            self.driver.emulator.upload,
+            self.address,
+            self.values.ctypes.data,
+            self.values.nbytes,
+        )
         self.driver.live["stream"][stream].append(lambda: write[0](*write[1:]))
         return self.array.__dlpack__(max_version=max_version)
 
@@ -192,7 +202,6 @@ def viewed(tensor):
 def test_device_tensors_go_in_and_out_without_a_copy(kind):
     with mocked("layers") as (driver, run):
         given = kind(driver, x := floats(5, 3))
-        references = sys.getrefcount(given.array)
         for _ in range(4):
             driver.calls.clear()
             view, y = viewed(*run(given))
@@ -201,7 +210,9 @@ def test_device_tensors_go_in_and_out_without_a_copy(kind):
         assert any(given.address in arguments for arguments in driver.launches)
         assert driver.calls.count("cuMemcpyDtoHAsync") == 1, "only the fault word is read"
         assert not {"cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync"} & set(driver.calls)
-        assert sys.getrefcount(given.array) == references
+        array = weakref.ref(given.array)
+        del given
+        assert array() is None, "the input was never given back"
         del view
 
 

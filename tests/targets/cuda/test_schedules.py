@@ -142,7 +142,9 @@ def test_control_flow_and_host_steps():
             text = Cast<to=7>(words)
         }"""
     )
-    check_on_device(model, *({"x": floats(5) * 9, "flag": np.array(flag)} for flag in (True, False)))
+    check_on_device(
+        model, *({"x": floats(5) * 9, "flag": np.array(flag)} for flag in (True, False))
+    )
 
 
 def test_random_draws_are_not_replayed():

@@ -1,0 +1,30 @@
+"""The commands that take `--target`."""
+
+import json
+
+import onnx
+
+import planting
+from gpus import TARGET, needs_cuda
+from support import parse
+
+pytestmark = needs_cuda
+
+
+def test_verify_looks_into_the_kernels(cli, monkeypatch):
+    assert cli(f"verify model.onnx --target {TARGET}").status == 0
+    planting.in_kernel(monkeypatch, "clamp")
+    result = cli(f"verify model.onnx --target {TARGET}")
+    assert result.status == 1 and "clamp" in result.out
+
+
+def test_profile_times_each_step(cli):
+    [step] = json.loads(cli(f"profile model.onnx --json --target {TARGET}").out)["kernels"]
+    assert step["launches"] == 1 and step["kernel"].startswith("contract")
+
+
+def test_compile_and_inspect_say_what_runs_on_the_cpu(cli):
+    assert "on the CPU" not in cli("compile model.onnx --target cuda-emulator").out
+    onnx.save(parse("(float[2] x) => (y) { z = Neg(x) [spell] y = Cast<to=8>(z) }"), "text.onnx")
+    for command in "compile text.onnx --target cuda-emulator", "inspect text.onnxc":
+        assert "on the CPU Cast node 'spell'" in " ".join(cli(command).out.split())
