@@ -31,6 +31,7 @@ FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIQQQ")
 _CHECKED_FROM = 16
 _WEIGHTS_ALIGNMENT = 4096
+_TARGETS = ("cpu", "cuda", "cuda-emulator")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,8 @@ class Artifact:
 
     def obstacle(self) -> str | None:
         """Return why this machine cannot run the code, if it cannot."""
+        if self.target not in _TARGETS:
+            return f"was compiled for the target {self.target!r}, which this onnxc lacks"
         if (platform := system.platform_of(self.triple)) != system.host_platform():
             return f"was compiled for {platform}, and this is {system.host_platform()}"
         if missing := sorted(set(self.features) - system.host_features()):
@@ -117,13 +120,16 @@ class Artifact:
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    if os.path.isfile(path):  # opening a pipe would wait for its writer
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
     return False
 
 
 def read_artifact(path: str | os.PathLike[str], *, check_weights: bool = False) -> Artifact:
     label = repr(os.fspath(path))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ArtifactError(f"cannot read {label}: it is not a regular file")
     try:
         with open(path, "rb") as file:
             contents = file.read(1) and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

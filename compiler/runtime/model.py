@@ -4,7 +4,6 @@ import ctypes
 import operator
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +25,7 @@ class Model:
         self._requested_threads, self._threads = threads, thread_count(threads)
         self._describe(artifact.inputs, artifact.outputs, artifact.defaults)
         self._idle: list[Workspace] = []
+        self._linked: native.Library | None = None
         self._draws = ctypes.c_int64()
         self._host = HostPart.read(artifact.host) if artifact.host else None
 
@@ -146,14 +146,18 @@ class Model:
             raise MemoryError("there is not enough memory to run the model on these inputs")
         raise InputError(self._artifact.failures[status - 1].format(*workspace.call.details))
 
-    @cached_property
+    @property
     def _library(self) -> native.Library:
-        if obstacle := self._artifact.obstacle():
-            raise TargetError(f"the model {obstacle}")
-        try:
-            return native.Library(self._artifact.host_objects, [abi.ENTRY])
-        except RuntimeError as error:
-            raise ArtifactError(f"the model's code cannot be linked: {error}") from error
+        """A `cached_property` would hold a lock meanwhile, which a forked child never gets back."""
+        if self._linked is None:
+            if obstacle := self._artifact.obstacle():
+                raise TargetError(f"the model {obstacle}")
+            try:
+                library = native.Library(self._artifact.host_objects, [abi.ENTRY])
+            except RuntimeError as error:
+                raise ArtifactError(f"the model's code cannot be linked: {error}") from error
+            self._linked = self._linked or library
+        return self._linked
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

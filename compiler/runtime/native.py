@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import threading
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
@@ -16,7 +15,9 @@ from onnxc.runtime import system
 _EXPORTS = ("invoke", "cancelled", "reserve", "trim", "parallel_for", "forget_workers")
 _NUMPY_TABLE = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 _numbers = itertools.count()
-_first_use = threading.Lock()
+# llvmlite holds this during every call into LLVM. A child would inherit it held, and hang.
+_in_llvm = llvm.ffi.lib._lock._lock
+system.hold_during_fork(_in_llvm)
 
 
 class Library:
@@ -35,7 +36,8 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        self._tracker = builder.link(_linker(), f"onnxc{next(_numbers)}")
+        with _in_llvm:
+            self._tracker = builder.link(_linker(), f"onnxc{next(_numbers)}")
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
@@ -56,7 +58,7 @@ def services_source(triple: str, *parts: str) -> str:
 
 def service(name: str) -> int:
     """Return the address of one of the runtime's functions."""
-    with _first_use:
+    with _in_llvm:
         return _services()[f"onnxc_{name}"]
 
 

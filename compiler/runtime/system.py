@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -97,6 +98,12 @@ def replace_file(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryvi
 def after_fork(in_child: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)
+
+
+def hold_during_fork(lock: "threading.RLock") -> None:
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
 
 
 def zeroed_pages(size: int) -> Array:
