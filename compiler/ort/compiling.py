@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -21,10 +21,14 @@ from onnxc.codegen.cache import Cache, digest
 from onnxc.errors import ModelError
 from onnxc.frontend.external import data_file
 from onnxc.runtime import system
+from onnxc.runtime.cuda.device import CUDA
+from onnxc.runtime.cuda.driver import present_capability
 from onnxc.runtime.model import Model
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+Overrides = Mapping[tuple[str, str], int]
 
 _PACKAGES = ("onnxc", "onnxc.codegen", "onnxc.passes", "onnxc.targets")
 _TOOLCHAIN = ("llvmlite", "numba", "numpy", "onnx")
@@ -37,15 +41,16 @@ class Recipe:
 
     target: str
     opt_level: int
-    sizes: Mapping[tuple[str, str], int]
+    sizes: Overrides
 
-    def shapes(self, model: ModelProto) -> dict[str, list[int | None]]:
-        def size(axis: Any) -> int | None:
-            by_denotation = self.sizes.get(("denotation", axis.denotation.upper()))
-            return self.sizes.get(("name", axis.dim_param), by_denotation)
 
-        shapes = {x.name: list(map(size, x.type.tensor_type.shape.dim)) for x in model.graph.input}
-        return {name: shape for name, shape in shapes.items() if set(shape) - {None}}
+def overridden_shapes(model: ModelProto, sizes: Overrides) -> dict[str, list[int | None]]:
+    def size(axis: Any) -> int | None:
+        by_denotation = sizes.get(("denotation", axis.denotation.upper()))
+        return sizes.get(("name", axis.dim_param), by_denotation)
+
+    shapes = {x.name: list(map(size, x.type.tensor_type.shape.dim)) for x in model.graph.input}
+    return {name: shape for name, shape in shapes.items() if set(shape) - {None}}
 
 
 def compiled(
@@ -64,9 +69,8 @@ def compiled(
 
     _log.info("compiling the model, which is not in %s", store.folder)
     proto, level = read_model(source), min(recipe.opt_level, HIGHEST_LEVEL)
-    model = onnxc.compile(
-        proto, recipe.target, opt_level=level, shapes=recipe.shapes(proto), threads=threads
-    )
+    shapes = overridden_shapes(proto, recipe.sizes)
+    model = onnxc.compile(proto, recipe.target, opt_level=level, shapes=shapes, threads=threads)
     # The files may have changed meanwhile.
     if key and _is_settled(model) and key == _key(source, recipe, store):
         store.keep_artifact(key, model._artifact)
@@ -85,10 +89,10 @@ def _key(source: Path | bytes, recipe: Recipe, store: Cache) -> str | None:
         content = _content(source, store)
     except (ModelError, OSError, ValueError):
         return None
-    machine = system.host_platform(), sorted(system.host_features())
-    return digest(
-        content, replace(recipe, sizes=dict(sorted(recipe.sizes.items()))), machine, _compiler()
-    )
+    gpu = present_capability() if recipe.target == CUDA else None
+    machine = system.host_platform(), sorted(system.host_features()), gpu
+    choices = recipe.target, recipe.opt_level, sorted(recipe.sizes.items())
+    return digest(content, choices, machine, _compiler())
 
 
 def _content(source: Path | bytes, store: Cache) -> list[bytes]:
@@ -112,6 +116,7 @@ def _compiler() -> str:
     """The version number alone would not tell one commit from the next."""
     specs = filter(None, map(find_spec, _PACKAGES))
     folders = (Path(folder) for spec in specs for folder in spec.submodule_search_locations or ())
-    files = sorted({file for folder in folders for file in folder.rglob("*.py")})
+    found = {file for folder in folders for file in folder.rglob("*")}
+    files = sorted(file for file in found if file.suffix in (".py", ".ll"))
     sources = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
     return digest(onnxc.__version__, sources, *map(version, _TOOLCHAIN))

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxc.errors import InputError, TargetError
+from onnxc.runtime.cuda.device import CUDA
+from onnxc.runtime.cuda.driver import Driver, present_capability
 
 CPU = "CPUExecutionProvider"
-TARGETS = {CPU: "cpu"}
+TARGETS = {"CUDAExecutionProvider": CUDA, CPU: "cpu"}
 
 Provider = str | tuple[str, Any]
 
 
 def get_available_providers() -> list[str]:
-    return [name for name in TARGETS if not _obstacle(name)]
+    return [name for name in TARGETS if name == CPU or present_capability()]
 
 
 def get_device() -> str:
@@ -29,11 +31,11 @@ def provider_names(providers: Iterable[Provider] | None) -> list[str]:
 
 
 def require_usable(name: str) -> None:
-    if obstacle := _obstacle(name):
-        raise TargetError(obstacle)
-
-
-def _obstacle(name: str) -> str | None:
     if name not in TARGETS:
-        return f"onnxc only has {' and '.join(TARGETS)}"
-    return None
+        raise TargetError(f"onnxc only has {' and '.join(TARGETS)}")
+    if TARGETS[name] == CUDA:
+        Driver()  # which says why, if there is no GPU to use
+
+
+def provider_of(target: str) -> str:
+    return next((name for name in TARGETS if TARGETS[name] == target), CPU)

@@ -57,7 +57,7 @@ class InferenceSession:
         with self._trace.span("session_initialization") if self._trace else nullcontext():
             self._provider, self._model, self._facts = _open(source, options, providers)
         if options.optimized_model_filepath:
-            self._model.save(options.optimized_model_filepath)
+            _save_optimized(source, self._model, options)
 
     def run(
         self,
@@ -143,8 +143,7 @@ def _open(
     threads = max(options.intra_op_num_threads, 0)
     if isinstance(source, Path) and (is_artifact(source) or source.suffix == ".onnxc"):
         model = load(source, threads)
-        provider = known.CPU
-        return provider, model, model._artifact.notes["model"]
+        return known.provider_of(model._artifact.target), model, model._artifact.notes["model"]
 
     from onnxc.ort.compiling import Recipe, compiled  # which the runtime alone does not have
 
@@ -161,6 +160,26 @@ def _open(
         except (TargetError, UnsupportedError) as error:
             warnings.warn(f"passing over {name}: {error}", stacklevel=3)
     return using(known.CPU)
+
+
+def _save_optimized(source: Path | bytes, model: Model, options: SessionOptions) -> None:
+    """Write standard ONNX, as `onnxc optimize` does, unless the name is an artifact's."""
+    path = Path(options.optimized_model_filepath)
+    if path.suffix == ".onnxc":
+        model.save(path)
+        return
+
+    from onnxc.frontend.files import read_model
+    from onnxc.frontend.writer import save_model
+    from onnxc.ort.compiling import overridden_shapes
+    from onnxc.tools.optimizing import optimize
+
+    if path.suffix == ".ort":
+        raise UnsupportedError(f"cannot write {str(path)!r}: name an .onnx or an .onnxc file")
+    proto = read_model(source)
+    if options.graph_optimization_level:
+        proto = optimize(proto, overridden_shapes(proto, options._sizes))
+    save_model(proto, path)
 
 
 def _node_arg(info: TensorInfo) -> NodeArg:

@@ -126,6 +126,21 @@ def test_providers_are_tried_in_order():
         ort.InferenceSession(small(), providers=[3])
 
 
+@pytest.mark.skipif(ort.get_device() == "GPU", reason="needs a machine without a GPU")
+def test_cuda_is_passed_over_with_its_reason():
+    with pytest.warns(UserWarning, match="over CUDAExecutionProvider: .*(NVIDIA|cuda-bindings)"):
+        session = ort.InferenceSession(small(), providers=[("CUDAExecutionProvider", {}), CPU])
+    assert session.get_providers() == [CPU]
+
+
+def test_the_optimized_model_is_standard_onnx(tmp_path):
+    model = parse("(float[n, 8] x) => (float[n, 8] y) { v = Neg(w)  y = Add(x, v) }", w=X[0])
+    path = str(tmp_path / "optimized.onnx")
+    ort.InferenceSession(model.SerializeToString(), with_options(optimized_model_filepath=path))
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Add"]
+    assert_same(onnxruntime.InferenceSession(path).run(None, {"x": X}), [X - X[0]])
+
+
 def test_an_artifact_is_written_and_opened(tmp_path, session, expected):
     ort.InferenceSession(small(), with_options(optimized_model_filepath=tmp_path / "m.onnxc"))
     loaded = ort.InferenceSession(tmp_path / "m.onnxc")
