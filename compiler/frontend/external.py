@@ -39,8 +39,9 @@ def data_file(model: Path, location: str) -> Path:
     return path
 
 
-def load_data(tensor: TensorProto, model: Path | None, most_bytes: int) -> None:
-    """Move the data into the tensor."""
+def load_data(tensor: TensorProto, model: Path | None, size_range: tuple[int, int]) -> None:
+    """Move the data into the tensor, whose type and shape allow this range of lengths."""
+    fewest, most = size_range
     location = location_of(tensor)
     if model is None:
         raise ModelError(
@@ -55,8 +56,8 @@ def load_data(tensor: TensorProto, model: Path | None, most_bytes: int) -> None:
     try:
         with path.open("rb") as file:
             size, offset = os.fstat(file.fileno()).st_size, int(given.get("offset", 0))
-            length = int(given.get("length", 0)) or max(min(size - offset, most_bytes), 0)
-            if length > most_bytes:
+            length = int(given.get("length", 0)) or max(min(size - offset, most), fewest)
+            if length > most:
                 raise ModelError(f"{subject} has {length:,} bytes, too many for its shape")
             if offset + length > size:
                 raise ModelError(

@@ -20,7 +20,6 @@ from onnxc.frontend import external, impostors, limits
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 _LARGEST_MESSAGE = 2**31 - 1
-_WIDEST_ELEMENT = 16
 _FIRST_IR_WITH_OPSETS = 3
 _UNREAD_FIELDS = ("doc_string", "metadata_props", "producer_name", "training_info", "value_info")
 _SYNTAX_ERRORS = (
@@ -33,7 +32,7 @@ def read_model(source: Source) -> ModelProto:
     """Return the model with all its data in it."""
     model, path = parse_model(source), path_of(source)
     for tensor in _checked_tensors(model):
-        external.load_data(tensor, path, math.prod(tensor.dims) * _element_bytes(tensor))
+        external.load_data(tensor, path, _size_range(tensor))
     return model
 
 
@@ -140,9 +139,11 @@ def _fields(kind: Descriptor) -> list[tuple[str, bool]]:
     return [(f.name, not f.has_presence) for f in fields if f.name not in _UNREAD_FIELDS]
 
 
-def _element_bytes(tensor: TensorProto) -> int:
-    """Types that pack several elements in a byte count as one byte. Unknown ones fail later."""
+def _size_range(tensor: TensorProto) -> tuple[int, int]:
+    """Return the fewest and the most bytes. NumPy gives a byte to elements that ONNX packs."""
     try:
-        return int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+        width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     except KeyError:
-        return _WIDEST_ELEMENT
+        raise ModelError(f"the tensor {tensor.name!r} has an unknown element type") from None
+    most = math.prod(tensor.dims) * width
+    return most if width > 1 else most // 4, most
