@@ -21,6 +21,7 @@ COMMANDS = (
     "inspect",
     "passes",
     "optimize",
+    "debug",
     "verify",
     "profile",
     "bench",

@@ -16,7 +16,7 @@ from onnxc.cli.options import (
     compiles,
     require_distinct,
 )
-from onnxc.tools.wording import counted, in_seconds, listed
+from onnxc.tools.wording import counted, in_seconds, nodes_of
 
 
 @compiles
@@ -31,7 +31,7 @@ def command(
     flags: CompileFlags,
 ) -> None:
     """Time each kernel, and name the ONNX nodes in it."""
-    from onnxc.tools.profiling import profile, title_of
+    from onnxc.tools.profiling import profile
 
     if trace:
         require_distinct(trace, model, inputs)
@@ -56,8 +56,8 @@ def command(
                 "" if rate is None else f"{rate:.1f}"
                 for rate in (row.gflops, row.gigabytes_per_second)
             ),
-            title_of(row) + (f" ({row.launches} launches)" if row.launches != 1 else ""),
-            listed((origin.name or origin.output for origin in row.nodes), 2),
+            row.title + (f" ({row.launches} launches)" if row.launches != 1 else ""),
+            nodes_of(row.nodes),
         )
         for row in slowest
     )

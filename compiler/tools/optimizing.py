@@ -1,11 +1,14 @@
 """Simplify a model with the passes that see operators, and so leave it standard ONNX."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
 
+from onnxc.errors import InputError
 from onnxc.frontend.importer import import_model
+from onnxc.frontend.kinds import read_kind
 from onnxc.frontend.signature import Constants, Shapes
 from onnxc.frontend.writer import write_model
 from onnxc.ir.graph import Graph
@@ -25,6 +28,13 @@ PORTABLE_PASSES = (fold_constants, fold_shapes, merge_moves, simplify, fold_affi
 def optimize(
     model: onnx.ModelProto, shapes: Shapes | None = None, constants: Constants | None = None
 ) -> onnx.ModelProto:
+    for info in model.graph.input:
+        if (
+            isinstance(constants, Mapping)
+            and info.name in constants
+            and not read_kind(info.type).is_numeric
+        ):
+            raise InputError(f"input {info.name!r} is not a numeric tensor, so it cannot be pinned")
     imported = import_model(model, shapes, constants, lenient=True)
     graph, scales = _with_hidden_scales(imported.graph)
     machine = find_arch("x86-64-v3").machine  # none of these passes asks about it

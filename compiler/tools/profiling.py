@@ -15,6 +15,7 @@ from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.model import Model
 from onnxc.tools.observing import ObservedModel, Words
 from onnxc.tools.timing import time_calls
+from onnxc.tools.wording import operators_of
 
 if TYPE_CHECKING:
     from onnxc.pipeline import Build
@@ -41,6 +42,10 @@ class KernelTime:
     gflops: float | None
     gigabytes_per_second: float | None
 
+    @property
+    def title(self) -> str:
+        return operators_of(self.nodes) or self.kernel
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -54,7 +59,7 @@ class Profile:
     def chrome_trace(self) -> dict[str, Any]:
         events = [
             {
-                "name": title_of(self.kernels[span.step]),
+                "name": self.kernels[span.step].title,
                 "ph": "X",
                 "ts": span.start * 1e6,
                 "dur": span.seconds * 1e6,
@@ -68,10 +73,6 @@ class Profile:
             for span in self.spans
         ]
         return {"traceEvents": events, "displayTimeUnit": "ms"}
-
-
-def title_of(row: KernelTime) -> str:
-    return "+".join(dict.fromkeys(origin.op_type for origin in row.nodes)) or row.kernel
 
 
 def profile(

@@ -1,6 +1,12 @@
 """Numbers and names, as people read them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxc.ir.values import Origin
 
 
 def printable(text: str) -> str:
@@ -18,6 +24,14 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     if len(names) <= most + 1:
         return ", ".join(names)
     return f"{', '.join(names[:most])} and {len(names) - most} more"
+
+
+def operators_of(origins: Iterable[Origin]) -> str:
+    return "+".join(dict.fromkeys(origin.op_type for origin in origins))
+
+
+def nodes_of(origins: Iterable[Origin], most: int = 2) -> str:
+    return listed((origin.name or origin.output for origin in origins), most)
 
 
 def in_bytes(count: float) -> str:

@@ -65,7 +65,9 @@ def _between_elements(actual: Array, expected: Array, differs: Array) -> Gap:
             distances = np.maximum(distances, 1)  # float64 cannot tell large integers apart
         # Equal elements are left out of the typical one, or a mask's -3e38 would hide everything.
         sizes = np.nan_to_num(np.maximum(np.abs(ours), np.abs(theirs)), posinf=0)
-        errors = distances / (np.nan_to_num(np.abs(theirs), posinf=0) + sizes.mean())
+        errors = distances / (
+            np.nan_to_num(np.abs(theirs), posinf=0) + max(sizes.mean(), _least_scale(expected))
+        )
     wrong = np.count_nonzero(errors > _tolerance(actual.dtype))
     index = np.unravel_index(np.flatnonzero(differs)[errors.argmax()], actual.shape)
     detail = (
@@ -74,6 +76,11 @@ def _between_elements(actual: Array, expected: Array, differs: Array) -> Gap:
     )
     norm = float(np.linalg.norm(distances))
     return Gap(float(errors.max()), float(distances.max()), norm, not wrong, detail)
+
+
+def _least_scale(expected: Array) -> float:
+    """Beside ordinary numbers, one near zero is often what is left of a sum such as log(1 + x)."""
+    return min(float(np.nan_to_num(np.abs(expected.astype(FLOAT64))).max()), 1) / 256
 
 
 def _between_containers(actual: Any, expected: Any) -> Gap:

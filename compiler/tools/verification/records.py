@@ -20,7 +20,7 @@ import onnx
 from onnxc.frontend.importer import Imported
 from onnxc.frontend.writer import save_model
 from onnxc.ir import dims
-from onnxc.ir.dtypes import Array, is_float
+from onnxc.ir.dtypes import UINT8, Array, is_float
 from onnxc.ir.evaluator import Frame
 from onnxc.ir.graph import Graph, Node, Op
 from onnxc.ir.patterns import members
@@ -213,6 +213,11 @@ def run_onnxruntime(model: onnx.ModelProto, imported: Imported, feed: Mapping[st
         save_model(probed, path := Path(folder, "model.onnx"))
         arrays = open_onnxruntime(str(path), 1, optimize=False)(feed)
     results: dict[Key, Any] = dict(zip(names + inner, arrays))
+    for value in imported.graph.producers:
+        if is_float(value.dtype) and getattr(results.get(value.name), "dtype", None) == UINT8:
+            results[value.name] = results[value.name].view(
+                value.dtype
+            )  # it returns float8 as bytes
     numeric = {k: x for k, x in results.items() if isinstance(x, np.ndarray) and x.dtype != STRING}
     record = Record(imported.graph, numeric.copy(), numeric)
     record.computed.update(enumerate(results[name] for name in names))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import onnx
 
-from onnxc.errors import Error
+from onnxc.errors import Error, TargetError
 from onnxc.frontend.importer import Imported
 from onnxc.ir.patterns import members
 from onnxc.ir.primitives import Entropy
@@ -38,12 +39,16 @@ class Fault:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`drift` is the largest error among the tensors that were compared."""
+    """`drift` is the largest error among the tensors that were compared.
+
+    A stage `is_complete` if it ran to its end, whatever its results.
+    """
 
     stage: str
     compared: int = 0
     drift: float = 0
     fault: Fault | None = None
+    is_complete: bool = False
 
 
 class _FinishedError(Exception):
@@ -70,21 +75,24 @@ class Trial:
     remarks: list[str] = field(default_factory=list, init=False)
     first: Record | None = field(default=None, init=False)
     build: Build | None = field(default=None, init=False)
+    codegen_seconds: float = field(default=0, init=False)
 
     @property
     def fault(self) -> Fault | None:
         return next((outcome.fault for outcome in self.outcomes if outcome.fault), None)
 
     def run(self, progress: Progress = lambda *_: None) -> Trial:
-        stage = IMPORT
+        stage, start = IMPORT, perf_counter()
 
         def track(name: str, done: int, total: int) -> None:
-            nonlocal stage
-            stage = name
+            nonlocal stage, start
+            if name != stage:
+                stage, start = name, perf_counter()
             progress(name, done, total)
 
         try:
             self.build = build(self.model, self.options, track, self._check_graph)
+            self.codegen_seconds = perf_counter() - start
             self._check_kernels(self.build)
         except _FinishedError:
             pass
@@ -142,13 +150,13 @@ class Trial:
         crash = None
         try:
             fill()
-        except MemoryError:
+        except (MemoryError, TargetError):
             raise
         except Exception as error:  # the stage before took the same inputs
             origins = record.running.origins if record.running else ()
             crash = Fault(origins[-1].output if origins else None, origins, _failure(error))
         compared, drift, fault = self._compare(record, trusted or self._earlier)
-        self.outcomes.append(Outcome(stage, compared, drift, fault or crash))
+        self.outcomes.append(Outcome(stage, compared, drift, fault or crash, not crash))
         if (fault or crash) and not self.exhaustive:
             raise _FinishedError
         if not crash:

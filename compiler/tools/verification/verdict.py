@@ -93,7 +93,10 @@ def investigate(
         "avoid it with": flag or "no flag avoids it",
         "reproducer": small and reproducer_dir is not None and _save(small, Path(reproducer_dir)),
     }
-    subject = {IMPORT: "The import differs from ONNX Runtime.", KERNELS: "A kernel is wrong."}
+    subject = {
+        IMPORT: "The import differs from ONNX Runtime. One of them misreads the specification.",
+        KERNELS: "A kernel is wrong.",
+    }
     lines.append(subject.get(stage, f"The pass {stage} is wrong."))
     lines += [f"  {title:14} {fact}" for title, fact in facts.items() if fact]
     nodes = tuple(origin.name or origin.output for origin in fault.origins)

@@ -1,0 +1,1 @@
+"""One HTML page that shows what every pass did to a model."""
