@@ -26,7 +26,8 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     conversions: dict[tuple[Expr, Shape], Value] = {}
 
     def rewrite(node: Node) -> list[Node]:
-        node, before = inlined(node, restorers), list[Node]()
+        # A restorer does none of its origins' work, so its readers do not inherit them.
+        node, before = replace(inlined(node, restorers), origins=node.origins), list[Node]()
         if isinstance(node.op, Contract) and is_weight(node.op.right):
             before, node = _with_dense_rows(_with_ordered_steps(node), conversions)
             order = _channels_last(node)
