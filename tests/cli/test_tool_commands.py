@@ -86,3 +86,9 @@ def test_optimize_counts_operators(cli):
     rows = [line.split() for line in cli("optimize model.onnx -o out.onnx").out.splitlines()]
     assert rows[1:4] == [["Identity", "1", "0"], ["Neg", "1", "1"], ["all", "2", "1"]]
     assert len(onnx.load("out.onnx").graph.node) == 1
+
+
+def test_debug_writes_one_page(cli):
+    result = cli("debug model.onnx -o page.html")
+    assert (result.status, result.err) == (0, "Generated inputs: x=1,8\n")
+    assert "MatMul+Relu" in Path("page.html").read_text("utf-8")

@@ -13,7 +13,9 @@ import onnx
 
 from onnxc.frontend.nodes import origin_of, walk
 from onnxc.ir.costs import Costs
+from onnxc.ir.dims import Symbol, as_call
 from onnxc.ir.graph import Graph, Node
+from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import Fused, Operator
 from onnxc.ir.printer import Printer
 from onnxc.ir.values import Origin, Value
@@ -34,11 +36,24 @@ class _Box(NamedTuple):
     text: str
 
 
+class _BriefPrinter(Printer):
+    """A broadcast of the inputs' sizes is in nearly every shape, so it gets a short name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.broadcasts: dict[Atom, str] = {}
+
+    def _atom(self, atom: Atom) -> str:
+        if as_call(atom, "broadcast") and all(isinstance(v, Symbol) for v in atom.variables):
+            return self.broadcasts.setdefault(atom, f"b{len(self.broadcasts)}")
+        return super()._atom(atom)
+
+
 class GraphData:
     """Boxes and ONNX nodes are listed once, and referred to by their positions."""
 
     def __init__(self, costs: Costs) -> None:
-        self._costs, self._printer = costs, Printer()
+        self._costs, self._printer = costs, _BriefPrinter()
         self._boxes: dict[_Box, int] = {}
         self._origins: dict[Origin, int] = {}
 
@@ -60,6 +75,10 @@ class GraphData:
         return {
             "size": [BOX_WIDTH, BOX_HEIGHT],
             "stages": stages,
+            "dimensions": [
+                *(f"{s.text} = {s.meaning}" for s in (*graphs[0].parameters, *graphs[0].binders)),
+                *(f"{name} = {atom.text}" for atom, name in self._printer.broadcasts.items()),
+            ],
             "kernels": [self._numbered(step.node.origins) for step in build.program.steps],
             "names": self._names(model, graphs[0]),
             "boxes": list(self._boxes),

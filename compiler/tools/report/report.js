@@ -9,7 +9,7 @@ const [BOX_WIDTH, BOX_HEIGHT] = data.size;
 const SVG_TAGS = new Set(["svg", "path", "rect", "text", "title", "svg:a"]);
 const MOST_MATCHES = 40;
 const MOST_LINKS = 12;
-const SMALLEST_SCALE = 0.7;
+const SMALLEST_SCALE = 0.75;
 
 function element(tag, attributes, ...children) {
   const made = SVG_TAGS.has(tag)
@@ -67,7 +67,8 @@ function showPass(stageNumber, blockNumber, selected) {
   for (const side of ["before", "after"]) {
     const pane = byId(side).lastElementChild;
     fill(pane, draw(block[side], stageNumber, selected));
-    pane.scrollLeft = (pane.scrollWidth - pane.clientWidth) / 2;
+    const least = pane.querySelector("svg")?.style.minWidth ?? "0px";
+    byId(side).style.setProperty("--least", `calc(${least} + 16px)`);
   }
   showSelection(boxes[selected]);
   byId("whole").onchange = () => showDiff(byId("whole").checked ? stage.blocks : [block]);
@@ -79,7 +80,7 @@ function blockTitle(block, number, stageNumber) {
   const [before, after] = [inside(block.before), inside(block.after)];
   const last = after.at(-1) ?? before.at(-1);
   const counts = isChanged(block) ? `${before.length} → ${after.length} nodes` : stageNumber ? "unchanged" : counted(after.length, "node");
-  return `Block ${number + 1}, ${counts}${last ? `, up to ${tail(boxes[last[0]].name, 56)}` : ""}`;
+  return `Block ${number + 1}, ${counts}${last ? `, up to ${tail(boxes[last[0]].name, 48)}` : ""}`;
 }
 
 function draw(drawing, stageNumber, selected) {
@@ -121,7 +122,7 @@ function drawBox(number, state, x, y, stageNumber) {
     { class: state, ...(address && { href: address }) },
     element("title", {}, `${title}\n${name}`),
     element("rect", { x: x - BOX_WIDTH / 2, y: y - BOX_HEIGHT / 2, width: BOX_WIDTH, height: BOX_HEIGHT, rx: 6 }),
-    element("text", { x, y: y - 3 }, head(title, 20)),
+    element("text", { x, y: y - 3 }, head(title.replaceAll("Normalization", "Norm"), 22)),
     element("text", { x, y: y + 12 }, caption),
   );
 }
