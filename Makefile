@@ -3,7 +3,7 @@ VENV ?= .venv
 MODELS ?= $(HOME)/.cache/onnxc-models
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models conformance
+.PHONY: demo test lint bench models conformance conformance-cuda gpu-check
 
 demo: $(VENV)/has-onnxc
 	$(BIN)/python docs/examples/demo.py $(if $(MODEL),"$(MODEL)")
@@ -31,6 +31,19 @@ models:
 
 conformance: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python tests/conformance/node_tests.py --engine compiled
+
+conformance-cuda: $(VENV)/has-test $(VENV)/has-cuda
+	PYTHONPATH=tests $(BIN)/python tests/conformance/node_tests.py --engine cuda-emulator --way given
+
+# This installs nothing. With ARTIFACTS=folder, from `bench/gpu_check.py build`, it needs no compiler.
+gpu-check: INSTALLED := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(INSTALLED) bench/gpu_check.py probe
+ifndef ARTIFACTS
+	CI=true $(INSTALLED) -m pytest -q -n auto tests/targets/cuda tests/runtime/cuda tests/cli/test_cuda.py
+	$(INSTALLED) bench/gpu_check.py build
+endif
+	$(INSTALLED) bench/gpu_check.py run $(ARTIFACTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -51,8 +51,10 @@ class ObservedModel(Model):
             return
         copy = (ctypes.c_byte * size)()
         self._stream.download(ctypes.addressof(copy), address, size)
+        self._stream.synchronize()
         yield memoryview(copy)
         self._stream.upload(address, ctypes.addressof(copy), size)
+        self._stream.synchronize()
 
     def _recover(self, workspace: Workspace, status: Any, arrays: Sequence[Any]) -> list[Any]:
         try:

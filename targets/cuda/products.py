@@ -17,7 +17,7 @@ from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnxc.ir.expr import Apply, Const, Expr, apply, lookups_in
-from onnxc.ir.indexing import stride_along
+from onnxc.ir.indexing import Loops, stride_along
 from onnxc.ir.primitives import Contract, accumulator
 from onnxc.ir.scalar_ops import SELECTIONS
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
@@ -166,14 +166,16 @@ def _write_epilogue(
     left: Size,
     results: str,
 ) -> None:
-    nest, lanes = widened(Nest(product.columns, product.nest.stores))
+    # The stores may walk as one some loops that the operands do not, which saves divisions.
+    merged = Nest(product.columns, product.nest.stores, product.rows).simplified(lambda _: False)
+    (nest, lanes), rows = widened(merged), merged.steps
     width = lanes.count if lanes else 1
     across = tile.columns // width
     with source.in_turns("cell", tile.rows * across, source.thread, tile.threads) as cell:
         row = source.let("row", top + cell // across)
         column = source.let("column", left // width + cell % across)
-        with source.below((row, extent_of(product.rows)), (column, extent_of(nest.axes))):
-            source.locate(product.rows, row)
+        with source.below((row, extent_of(rows)), (column, extent_of(nest.axes))):
+            source.locate(rows, row)
             source.locate(nest.axes, column)
             place = cell // across * (tile.columns + LANES) + cell % across * width
             total = source.assign("total", f"load({results}, {source.size(place)}, {width})")
@@ -193,9 +195,13 @@ class _Operand:
         first: Size,
         count: int,
     ) -> None:
-        self._source, self._expr, self._first, self._count = source, expr, first, count
-        self._lines, self._steps, self._depth = lines, product.nest.steps, product.core.depth
-        self._along_steps = _stride(expr, self._steps[-1]) < _stride(expr, lines[-1])
+        self._source, self._first, self._count = source, first, count
+        loops = Loops((lines, product.nest.steps), (expr,)).merged()
+        (self._lines, self._steps), (self._expr,) = loops.groups, loops.exprs
+        self._depth = product.core.depth
+        self._along_steps = _stride(self._expr, self._steps[-1]) < _stride(
+            self._expr, self._lines[-1]
+        )
         self._lanes = self._widen()
         self._width = self._lanes.count if self._lanes else 1
         self._pieces = count * self._depth // (source.threads * self._width)

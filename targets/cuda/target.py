@@ -46,7 +46,12 @@ class CudaTarget:
             KernelInfo(f.symbol, f.threads, f.shared_bytes, len(f.buffers), f.sizes)
             for f in _functions(program)
         )
-        return {"formats": list(self._formats), "kernels": list(map(vars, kernels))}
+        stages = (k for step in program.steps for k in (*step.kernel.earlier, step.kernel))
+        return {
+            "formats": list(self._formats),
+            "kernels": list(map(vars, kernels)),
+            "can_fault": any(stage.faults for stage in stages),
+        }
 
     def listings(self, function: Function) -> dict[str, str]:
         assert isinstance(function, BlockFunction)

@@ -74,12 +74,13 @@ def _evaluator(model, constants=None):
     return lambda feed: evaluated.run(None, feed)
 
 
-def _compiled(model, constants=None):
-    compiled = onnxc.compile(model, constants=constants)
+def _compiled(model, constants=None, target="cpu"):
+    compiled = onnxc.compile(model, target, constants=constants)
     return lambda feed: compiled.run(None, feed)
 
 
 ENGINES = {"evaluator": _evaluator, "compiled": _compiled}
+DEVICES = {target: partial(_compiled, target=target) for target in ("cuda", "cuda-emulator")}
 
 
 def failure(case, way="given", engine="evaluator"):
@@ -90,7 +91,7 @@ def failure(case, way="given", engine="evaluator"):
         for inputs, expected in case.data_sets:
             feed = dict(zip(names, map(_as_value, inputs), strict=True))
             constants, feed = (feed, {}) if way == "constant" else ({}, feed)
-            _assert_same(ENGINES[engine](model, constants)(feed), expected, case)
+            _assert_same((ENGINES | DEVICES)[engine](model, constants)(feed), expected, case)
     except Exception as error:
         return error
     return None
@@ -127,7 +128,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("match", nargs="*", help="only cases whose name contains one of these")
     parser.add_argument("--way", choices=WAYS, action="append", help="by default, all three")
-    parser.add_argument("--engine", choices=ENGINES, default="evaluator")
+    parser.add_argument("--engine", choices=ENGINES | DEVICES, default="evaluator")
     arguments = parser.parse_args()
     cases = [c for c in all_cases() if any(text in c.name for text in arguments.match or [""])]
     surprises = 0

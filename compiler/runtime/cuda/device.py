@@ -33,12 +33,14 @@ class DeviceCode:
 
     kernels: Sequence[KernelInfo]
     images: Mapping[str, Sequence[bytes]]
+    can_fault: bool
 
     @staticmethod
     def read(description: Mapping[str, Any], objects: Sequence[bytes]) -> DeviceCode:
         formats = description["formats"]
         images = {name: objects[n :: len(formats)] for n, name in enumerate(formats)}
-        return DeviceCode([KernelInfo(**fields) for fields in description["kernels"]], images)
+        kernels = [KernelInfo(**fields) for fields in description["kernels"]]
+        return DeviceCode(kernels, images, description["can_fault"])
 
 
 class Launch(NamedTuple):
@@ -57,7 +59,7 @@ class Copy(NamedTuple):
 
 
 class Stream(Protocol):
-    """Work is done in order. Only `download` and `synchronize` are sure to wait for it."""
+    """Work is done in order. The host's side of a copy is in use until `synchronize`."""
 
     handle: int
 

@@ -162,13 +162,10 @@ class GpuStream:
         self.handle = int(self._stream)
 
     def upload(self, target: int, source: int, size: int) -> None:
-        """The source may be reused at once, which page-locked memory allows only after a wait."""
         self._driver.cuMemcpyHtoDAsync(target, source, size, self._stream)
-        self.synchronize()
 
     def download(self, target: int, source: int, size: int) -> None:
         self._driver.cuMemcpyDtoHAsync(target, source, size, self._stream)
-        self.synchronize()
 
     def synchronize(self) -> None:
         self._driver.cuStreamSynchronize(self._stream)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import c_int64, c_void_p
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from onnxc.errors import TargetError
 from onnxc.runtime import abi, native
-from onnxc.runtime.cuda.device import MOST_BLOCKS, Allocation, Copy, Device, KernelInfo, Launch
+from onnxc.runtime.cuda.device import MOST_BLOCKS, Allocation, Copy, Device, DeviceCode, Launch
 from onnxc.runtime.tensors import Array
 
 _DONE = 1
@@ -26,16 +27,16 @@ class Services:
     While it `is_observed`, each kernel has finished before the host program goes on.
     """
 
-    def __init__(self, device: Device, kernels: Sequence[KernelInfo], slots: int) -> None:
+    def __init__(self, device: Device, code: DeviceCode, slots: int) -> None:
         self.stream = device.stream()
         self.slots: list[Allocation | None] = [None] * slots
         self.record: list[Launch | Copy] | None = None
         self.error: BaseException | None = None
         self.is_observed = False
-        self._device, self._kernels = device, kernels
+        self._device, self._code = device, code
         self._downloads: list[Array] = []
         self._fault = Allocation(device, 8)
-        self.clear_fault()
+        self._clear_fault()
 
     def begin(self, is_observed: bool) -> None:
         self.record, self.is_observed = [], is_observed
@@ -61,17 +62,18 @@ class Services:
         self.record = None
         if size:
             self.stream.upload(target, source, size)
+            self.stream.synchronize()
 
     def download(self, source: int, size: int) -> int:
         self.record = None
-        self.check_fault()
         self._downloads.append(self.fetch(source, (size,), np.dtype(np.uint8)))
+        self.wait()
         return int(self._downloads[-1].ctypes.data)
 
     def launch(self, number: int, blocks: int, failures: int, words: int) -> None:
         if blocks <= 0:
             return
-        kernel = self._kernels[number]
+        kernel = self._code.kernels[number]
         if blocks > MOST_BLOCKS:
             raise TargetError(f"the inputs are too large: {kernel.symbol} needs {blocks} blocks")
         count = kernel.buffers + kernel.sizes
@@ -79,7 +81,7 @@ class Services:
         arguments = self._fault.address, failures, *values[:count]
         self._submit(Launch(number, blocks, arguments, values[count:]))
         if self.is_observed:
-            self.check_fault()
+            self.wait()
 
     def _submit(self, work: Launch | Copy) -> None:
         self._downloads.clear()
@@ -90,23 +92,31 @@ class Services:
                 self.record = None
 
     def fetch(self, source: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        """Return an array that will hold a tensor after the next `wait`."""
         array = np.empty(shape, dtype)
         if array.nbytes:
             self.stream.download(array.ctypes.data, source, array.nbytes)
         return array
 
-    def check_fault(self) -> None:
+    def wait(self) -> None:
         """Wait for the work so far, and raise if it met a bad index."""
-        if failure := int(self.fetch(self._fault.address, (), np.dtype(np.int64))):
-            self.clear_fault()
-            raise IndexFault(failure)
+        failure = c_int64()
+        if self._code.can_fault:
+            self.stream.download(ctypes.addressof(failure), self._fault.address, 8)
+        self.stream.synchronize()
+        if failure:
+            self._clear_fault()
+            raise IndexFault(failure.value)
 
-    def clear_fault(self) -> None:
+    def _clear_fault(self) -> None:
         zero = c_int64()
-        self.stream.upload(self._fault.address, ctypes.addressof(zero), 8)
+        self.upload(self._fault.address, ctypes.addressof(zero), 8)
 
     def end(self) -> None:
+        """Even a call that failed must leave no work that uses the caller's memory."""
         self._downloads.clear()
+        with suppress(TargetError):
+            self.stream.synchronize()
 
 
 class Table:

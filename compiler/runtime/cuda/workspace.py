@@ -4,7 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from ctypes import addressof, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from onnxc.runtime.cuda.dlpack import Borrowed, DeviceTensor, is_on_gpu
 from onnxc.runtime.cuda.driver import Gpu
 from onnxc.runtime.cuda.emulator import Emulator
 from onnxc.runtime.cuda.services import IndexFault, Services, Table
-from onnxc.runtime.tensors import converted
+from onnxc.runtime.tensors import Array, TensorInfo, converted
 
 MOST_GRAPHS = 16
 _ALIGNMENT = 16  # that kernels assume of a buffer
@@ -38,15 +38,14 @@ class Resident:
 
     def __init__(self, artifact: Artifact) -> None:
         assert artifact.device
-        code = DeviceCode.read(artifact.device, artifact.objects[1:])
-        self.kernels = code.kernels
+        self.code = code = DeviceCode.read(artifact.device, artifact.objects[1:])
         self.device: Device = Emulator(code) if artifact.target == EMULATOR else Gpu(code)
         with self.device.current():
             self.weights = Allocation(self.device, size := artifact.weights.size)
             if size:
-                self.device.stream().upload(
-                    self.weights.address, artifact.weights.ctypes.data, size
-                )
+                stream = self.device.stream()
+                stream.upload(self.weights.address, artifact.weights.ctypes.data, size)
+                stream.synchronize()
 
 
 _residents: weakref.WeakKeyDictionary[native.Library, Resident] = weakref.WeakKeyDictionary()
@@ -71,7 +70,7 @@ class DeviceWorkspace:
         self._entry, self._keeps = _Entry(library[abi.ENTRY]), (library, draws)
         with self._device.current():
             self.services = Services(
-                self._device, resident.kernels, artifact.slots + len(artifact.inputs)
+                self._device, resident.code, artifact.slots + len(artifact.inputs)
             )
         self._table = Table(self.services)
         self.call = abi.Call(
@@ -86,43 +85,40 @@ class DeviceWorkspace:
     def invoke(self, *given: Any) -> Any:
         services = self.services
         with self._device.current():
+            inputs = [self._accept(*pair) for pair in zip(given, self._artifact.inputs)]
+            stays = not self._artifact.host and any(isinstance(x, Borrowed) for x in inputs)
             try:
-                inputs, borrowed = self._place(given)
-                outputs = self._run(inputs)
-                services.check_fault()
+                places = [
+                    self._place(x, slot) for slot, x in enumerate(inputs, self._artifact.slots)
+                ]
+                outputs = self._run(places)
                 if isinstance(outputs, int):
+                    services.wait()
                     return outputs
-                return (
-                    self._lend(outputs)
-                    if borrowed and not self._artifact.host
-                    else self._fetch(outputs)
-                )
+                results = self._lend(outputs) if stays else self._fetch(outputs)
+                services.wait()
+                return results
             except IndexFault as fault:
                 return fault.args[0]
             finally:
                 services.end()
 
-    def _place(self, given: Sequence[Any]) -> tuple[list[_Place], list[Borrowed]]:
-        """Return where each input is on the device, and the tensors that were there already."""
-        services, identity = self.services, self._device.identity
-        places, borrowed = [], []
-        for slot, (value, info) in enumerate(
-            zip(given, self._artifact.inputs), self._artifact.slots
-        ):
-            if identity and is_on_gpu(value):
-                borrowed.append(
-                    tensor := Borrowed(value, info, identity[1], services.stream.handle)
-                )
-                shape, address = tensor.shape, tensor.address
-                if address % _ALIGNMENT:
-                    address = services.allocate(slot, tensor.nbytes)
-                    services.copy(address, tensor.address, tensor.nbytes)
-            else:
-                array = converted(value, info)
-                shape, address = array.shape, services.allocate(slot, array.nbytes)
-                services.upload(address, array.ctypes.data, array.nbytes)
-            places.append((address, shape))
-        return places, borrowed
+    def _accept(self, given: Any, info: TensorInfo) -> Borrowed | Array:
+        if (identity := self._device.identity) and is_on_gpu(given):
+            return Borrowed(given, info, identity[1], self.services.stream.handle)
+        array: Array = converted(given, info)
+        return array
+
+    def _place(self, tensor: Borrowed | Array, slot: int) -> _Place:
+        """Return where an input is on the device, after copying it to a slot if need be."""
+        if isinstance(tensor, Borrowed) and tensor.address % _ALIGNMENT == 0:
+            return tensor.address, tensor.shape
+        address = self.services.allocate(slot, tensor.nbytes)
+        if isinstance(tensor, Borrowed):
+            self.services.copy(address, tensor.address, tensor.nbytes)
+        elif tensor.nbytes:
+            self.services.stream.upload(address, tensor.ctypes.data, tensor.nbytes)
+        return address, tensor.shape
 
     def _run(self, inputs: list[_Place]) -> list[_Place] | int:
         services = self.services
@@ -167,7 +163,7 @@ class DeviceWorkspace:
         pairs = zip(outputs, self._artifact.outputs)
         return [self.services.fetch(address, shape, info.dtype) for (address, shape), info in pairs]
 
-    def _lend(self, outputs: list[_Place]) -> list[DeviceTensor]:
+    def _lend(self, outputs: list[_Place]) -> list[Any]:
         """Each output's memory leaves its slot, and comes back once nobody uses the tensor."""
         tensors, slots = [], self.services.slots
         for slot, ((_, shape), info) in enumerate(zip(outputs, self._artifact.outputs)):

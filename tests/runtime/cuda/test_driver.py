@@ -118,7 +118,7 @@ def test_a_repeated_shape_is_one_graph_launch(name):
             driver.calls.clear()
             assert_same(run(x := floats(6, 3, seed=seed)), expected(name, x))
         work = [call for call in driver.calls if not call.startswith(("cuCtx", "cuStream"))]
-        downloads = ["cuMemcpyDtoHAsync"] * (1 + len(MODELS[name].graph.output))
+        downloads = ["cuMemcpyDtoHAsync"] * len(MODELS[name].graph.output)
         assert work == ["cuMemcpyHtoDAsync", "cuGraphLaunch", *downloads]
 
 
@@ -208,8 +208,7 @@ def test_device_tensors_go_in_and_out_without_a_copy(kind):
             assert_same([y], expected("layers", x))
             assert view.ptr in driver.launches[-1]
         assert any(given.address in arguments for arguments in driver.launches)
-        assert driver.calls.count("cuMemcpyDtoHAsync") == 1, "only the fault word is read"
-        assert not {"cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync"} & set(driver.calls)
+        assert not any(call.startswith("cuMemcpy") for call in driver.calls)
         array = weakref.ref(given.array)
         del given
         assert array() is None, "the input was never given back"

@@ -24,7 +24,11 @@ def test_convolutions():
 
 
 def test_attention_and_normalization():
-    check_on_device(networks.encoder(), *networks.encoder_feeds())
+    feeds = networks.encoder_feeds()
+    compiled = check_on_device(networks.encoder(), *feeds)
+    feeds[1]["ids"][1, 2] = 50  # its threads leave, while the others of their block wait
+    with pytest.raises(onnxc.InputError, match="out of range"):
+        compiled(**feeds[1])
 
 
 def test_few_rows_take_another_kernel():
