@@ -3,7 +3,7 @@ VENV ?= .venv
 MODELS ?= $(HOME)/.cache/onnxc-models
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models conformance conformance-cuda gpu-check
+.PHONY: demo test lint bench models conformance conformance-cuda gpu-check fuzz
 
 demo: $(VENV)/has-onnxc
 	$(BIN)/python docs/examples/demo.py $(if $(MODEL),"$(MODEL)")
@@ -44,6 +44,9 @@ ifndef ARTIFACTS
 	$(INSTALLED) bench/gpu_check.py build
 endif
 	$(INSTALLED) bench/gpu_check.py run $(ARTIFACTS)
+
+fuzz: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -m fuzz.differential
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -37,11 +37,16 @@ def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def reference(model, feed):
+def open_reference(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda feed: session.run(None, feed)
+
+
+def reference(model, feed):
+    return open_reference(model)(feed)
 
 
 def evaluate(model, feed):

@@ -23,6 +23,7 @@ class Definition:
     since: int
     widen: bool
     handles: bool
+    limits: str = ""
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -51,7 +52,12 @@ _definitions: dict[tuple[str, str], list[Definition]] = {}
 
 
 def operator(
-    *op_types: str, since: int = 1, domain: str = "", widen: bool = False, handles: bool = False
+    *op_types: str,
+    since: int = 1,
+    domain: str = "",
+    widen: bool = False,
+    handles: bool = False,
+    limits: str = "",
 ) -> Callable[[Function], Function]:
     """Define operators from opset `since` until their next definition.
 
@@ -60,12 +66,13 @@ def operator(
     node gives. With `widen`, narrow floats arrive as float32, and the first result goes back to the
     first input's type. Strings, sequences and the like arrive as `Handles` where the schema allows
     them. With `handles` they always do, and the definition checks them and marks its results.
+    `limits` is for `docs/operators.md`.
     """
 
     def register(function: Function) -> Function:
         for op_type in op_types:
             _definitions.setdefault((domain, op_type), []).append(
-                Definition(function, since, widen, handles)
+                Definition(function, since, widen, handles, limits)
             )
         return function
 

@@ -1,4 +1,4 @@
-"""onnx's node tests, as given, through the evaluator."""
+"""onnx's node tests: all through the evaluator, and one for each operator compiled."""
 
 import pytest
 
@@ -7,9 +7,23 @@ from conformance.node_tests import all_cases, describe, failure, known_reason
 CHUNKS = 8
 
 
+def assert_all_pass(cases, engine):
+    errors = {case.name: failure(case, engine=engine) for case in cases}
+    failed = [f"{name}: {describe(error)}" for name, error in errors.items() if error]
+    assert cases and not failed, "\n".join(failed)
+
+
+def passing_cases():
+    return [case for case in all_cases() if not known_reason(case.name)]
+
+
 @pytest.mark.parametrize("chunk", range(CHUNKS))
-def test_node_tests(chunk):
-    cases = [case for case in all_cases()[chunk::CHUNKS] if not known_reason(case.name)]
-    errors = {case.name: failure(case) for case in cases}
-    failed = [f"{name}: {describe(e)}" for name, e in errors.items() if e]
-    assert not failed, "\n".join(failed)
+def test_evaluated(chunk):
+    assert_all_pass(passing_cases()[chunk::CHUNKS], "evaluator")
+
+
+@pytest.mark.parametrize("chunk", range(CHUNKS))
+def test_compiled(chunk):
+    single = (case for case in reversed(passing_cases()) if len(case.model.graph.node) == 1)
+    firsts = {case.model.graph.node[0].op_type: case for case in single}
+    assert_all_pass(list(firsts.values())[chunk::CHUNKS], "compiled")

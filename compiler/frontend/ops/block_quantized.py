@@ -36,7 +36,7 @@ def _as_rows(x: Tensor, rows: Size, length: Size, meaning: str) -> Tensor:
     return Formula([rows, length], lambda i: x[reshaped(i, (rows, length), x.shape)])
 
 
-@operator("MatMulNBits", domain="com.microsoft")
+@operator("MatMulNBits", domain="com.microsoft", limits="no weight_prepacked")
 def matmul_n_bits(
     a: Tensor,
     packed: Tensor,

@@ -27,13 +27,13 @@ from onnxc.ir.tensor import Tensor, elementwise
 from onnxc.runtime.tensors import STRING
 
 
-@operator("Cast")
+@operator("Cast", limits="Python, to or from strings")
 def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = element_type(TensorProto.DataType.Value(to) if isinstance(to, str) else to)
     return _cast(x, dtype, saturate, round_mode)
 
 
-@operator("CastLike", since=15)
+@operator("CastLike", since=15, limits="Python, to or from strings")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return _cast(x, kind_of(like).dtype, saturate, round_mode)
 

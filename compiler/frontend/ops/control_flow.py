@@ -48,7 +48,7 @@ class _WidenedError(Exception):
     """A carried value can be of a wider kind than the body was traced for."""
 
 
-@operator("Loop", handles=True)
+@operator("Loop", handles=True, limits="a carried tensor keeps its rank")
 def loop_(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Subgraph
 ) -> list[Tensor]:

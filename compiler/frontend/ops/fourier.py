@@ -126,7 +126,7 @@ def _require_signal(x: Tensor) -> None:
     current().require(x.shape[-1], "<=", 2, "the signal's last axis has more than two parts")
 
 
-@operator("DFT", since=17, widen=True)
+@operator("DFT", since=17, widen=True, limits="specializes on its axis")
 def dft(
     x: Tensor,
     dft_length: Tensor | None,

@@ -144,7 +144,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[_Block, Size], Expr]]] = {
 }
 
 
-@operator("DequantizePacked", since=29)
+@operator("DequantizePacked", since=29, limits="no iq1, iq2 or iq3 formats")
 def dequantize_packed(
     payload: Tensor, *, format: str, shape: list[int], output_dtype: int
 ) -> Tensor:

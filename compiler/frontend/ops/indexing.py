@@ -49,7 +49,7 @@ def elements_along(x: Tensor, indices: Tensor, axis: int) -> Callable[[Shape], S
     return lambda i: with_axis(i, axis, checked_index(indices[i], x.shape[axis]))
 
 
-@operator("GatherND", since=11)
+@operator("GatherND", since=11, limits="specializes on the last size of its indices")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     *outer, depth = indices.shape
     if not isinstance(depth, int):

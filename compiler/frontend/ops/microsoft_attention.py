@@ -84,7 +84,9 @@ def _attend(
     return joined_heads(mixed(softmax(scores, axis=-1), value)), scores
 
 
-@operator("Attention", domain=DOMAIN)
+@operator(
+    "Attention", domain=DOMAIN, limits="no do_rotary, past_present_share_buffer or mask of rank 4"
+)
 def projected_attention(
     x: Tensor,
     weights: Tensor,
@@ -133,7 +135,9 @@ def packed_attention(
     return [result.cast(packed.dtype) for result in results]
 
 
-@operator("MultiHeadAttention", domain=DOMAIN)
+@operator(
+    "MultiHeadAttention", domain=DOMAIN, limits="no past_sequence_length or cache_indirection"
+)
 def multi_head_attention(
     q: Tensor,
     k: Tensor | None,
@@ -171,7 +175,7 @@ def multi_head_attention(
     return [y.cast(q.dtype), *heads[1:], scores.cast(q.dtype)]
 
 
-@operator("RotaryEmbedding", domain=DOMAIN)
+@operator("RotaryEmbedding", domain=DOMAIN, limits="no is_packed_batching")
 def rotary_embedding(
     x: Tensor,
     positions: Tensor,
@@ -216,7 +220,9 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, capacity: Size) 
     return tabulate([batch, heads, capacity, size], element)
 
 
-@operator("GroupQueryAttention", domain=DOMAIN)
+@operator(
+    "GroupQueryAttention", domain=DOMAIN, limits="no quantized or sliding cache, and no qk_output"
+)
 def group_query_attention(
     q: Tensor,
     k: Tensor | None,

@@ -9,7 +9,7 @@ from onnxc.ir.tensor import Tensor
 from onnxc.runtime.tensors import INT_MAP, MAPS, SEQUENCE, STRING, STRING_MAP
 
 
-@operator("ZipMap", domain=ML)
+@operator("ZipMap", domain=ML, limits="Python")
 def zip_map(
     x: Tensor, *, classlabels_int64s: list[int] | None, classlabels_strings: list[str] | None
 ) -> list[Tensor]:
@@ -19,7 +19,7 @@ def zip_map(
     return host("ZipMap", 1, [rows], [(kind, rows.shape[:1])], ML, classlabels=labels)
 
 
-@operator("DictVectorizer", domain=ML)
+@operator("DictVectorizer", domain=ML, limits="Python")
 def dict_vectorizer(
     x: Tensor, *, int64_vocabulary: list[int] | None, string_vocabulary: list[str] | None
 ) -> list[Tensor]:
@@ -31,7 +31,7 @@ def dict_vectorizer(
     return host("DictVectorizer", 1, [x], [result], ML, vocabulary=keys, absent=absent)
 
 
-@operator("CastMap", domain=ML)
+@operator("CastMap", domain=ML, limits="Python")
 def cast_map(x: Tensor, *, cast_to: str, map_form: str, max_map: int) -> list[Tensor]:
     if kind_of(x).containers != (INT_MAP,):
         raise ValueError("it needs a map with integer keys")

@@ -10,7 +10,7 @@ from onnxc.ir.expr import Expr, lookup, scalar
 from onnxc.ir.tensor import Tensor, tabulate
 
 
-@operator("Tile")
+@operator("Tile", limits="specializes on its axis input")
 def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
     [count], [chosen] = tiles.cast(INT64).sizes(), axis.ints()
     return _tiled(x, with_axis([1] * x.rank, x.axis(chosen), count))

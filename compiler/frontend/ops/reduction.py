@@ -42,7 +42,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 
 def _define(op_type: str, reduction: Reduction) -> None:
-    @operator(op_type, widen=True)
+    @operator(op_type, widen=True, limits="specializes on its axes")
     def definition(
         x: Tensor,
         axes_input: Tensor | None,
@@ -92,7 +92,7 @@ _define_search("ArgMin", "min")
 
 
 def _define_running(op_type: str, op: str, identity: int) -> None:
-    @operator(op_type, widen=True)
+    @operator(op_type, widen=True, limits="specializes on its axis")
     def running(x: Tensor, axis_input: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         [axis] = map(x.axis, axis_input.ints())
         size = x.shape[axis]

@@ -108,7 +108,7 @@ def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Tensor:
     return _empty(Kind(element_type(dtype)), SEQUENCE)
 
 
-@operator("SequenceConstruct", since=11)
+@operator("SequenceConstruct", since=11, limits="Python, unless every reader knows the items")
 def sequence_construct(*items: Tensor) -> Handles:
     kind = reduce(Kind.joined, map(kind_of, items)).within(SEQUENCE)
     [handles] = host("SequenceConstruct", 11, items, [(kind, [len(items)])])
@@ -120,7 +120,7 @@ def sequence_length(sequence: Tensor) -> Tensor:
     return full((), _sequence(sequence).size, INT64)
 
 
-@operator("SequenceAt", since=11)
+@operator("SequenceAt", since=11, limits="Python and items of one rank, unless the item is known")
 def sequence_at(sequence: Tensor, position: Tensor) -> Tensor:
     sequence = _sequence(sequence)
     index = _position(position, sequence.size, sequence.size - 1)
@@ -131,7 +131,7 @@ def sequence_at(sequence: Tensor, position: Tensor) -> Tensor:
     return host("SequenceAt", 11, [chosen, constant(0, INT64)], [result])[0]
 
 
-@operator("SequenceInsert", since=11)
+@operator("SequenceInsert", since=11, limits="Python, unless every reader knows the items")
 def sequence_insert(sequence: Tensor, x: Tensor, position: Tensor | None) -> Tensor:
     sequence = _sequence(sequence)
     length = sequence.size
@@ -158,7 +158,7 @@ def _spliced(old: Handles, start: Size, stop: Size, new: Handles) -> Tensor:
     return _listed(handles, old.kind.joined(new.kind), items)
 
 
-@operator("SplitToSequence", since=11)
+@operator("SplitToSequence", since=11, limits="Python, unless every reader knows the items")
 def split_to_sequence(x: Tensor, split: Tensor | None, *, axis: int, keepdims: int) -> Tensor:
     axis, keeps_axis = x.axis(axis), bool(keepdims) or split is not None
     total, split = x.shape[axis], constant(1, INT64) if split is None else split
@@ -199,7 +199,7 @@ def _listed_run(lengths: list[Size] | None, position: Size) -> tuple[Size, Size]
     return sum(lengths[:position]), lengths[position]
 
 
-@operator("ConcatFromSequence", since=11)
+@operator("ConcatFromSequence", since=11, limits="Python, unless the length is known")
 def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int) -> Tensor:
     sequence = _sequence(sequence)
     kind = sequence.kind.inner()
@@ -221,7 +221,7 @@ def is_optional(x: Tensor) -> bool:
     return kind_of(x).outermost == OPTIONAL
 
 
-@operator("Optional", since=15)
+@operator("Optional", since=15, limits="Python, unless every reader knows the items")
 def optional(x: Tensor | None, *, type: onnx.TypeProto | None = None) -> Tensor:
     if x is None:
         if type is None:
@@ -237,7 +237,7 @@ def optional_has_element(x: Tensor | None) -> Tensor:
     return full((), scalar(count) > 0, BOOL)
 
 
-@operator("OptionalGetElement", since=15)
+@operator("OptionalGetElement", since=15, limits="Python, unless the element is known")
 def optional_get_element(x: Tensor) -> Tensor:
     if not (isinstance(x, Handles) and is_optional(x)):
         return x

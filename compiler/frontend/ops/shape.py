@@ -31,7 +31,7 @@ def size_(x: Tensor) -> Tensor:
     return full((), x.size, INT64)
 
 
-@operator("Reshape")
+@operator("Reshape", limits="specializes on the length of its shape input")
 def reshape(
     x: Tensor, requested: Tensor | None, *, shape: list[int] | None, allowzero: int = 0
 ) -> Tensor:
@@ -65,7 +65,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
     return x.reshape([dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
-@operator("Squeeze")
+@operator("Squeeze", limits="specializes on its axes, or without them on the shape")
 def squeeze(x: Tensor, axes_input: Tensor | None, *, axes: list[int] | None) -> Tensor:
     chosen = axes if axes_input is None else axes_input.ints()
     if not chosen:
@@ -82,7 +82,7 @@ def squeeze(x: Tensor, axes_input: Tensor | None, *, axes: list[int] | None) -> 
     )
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", limits="specializes on its axes")
 def unsqueeze(x: Tensor, axes_input: Tensor | None, *, axes: list[int] | None) -> Tensor:
     chosen = (axes or []) if axes_input is None else axes_input.ints()
     rank = x.rank + len(chosen)

@@ -102,7 +102,7 @@ def _lexical_order(keys: Tensor) -> Tensor:
     return loop(width, [tabulate([length], lambda i: scalar(i[0]))], step)[0]
 
 
-@operator("Unique", since=11)
+@operator("Unique", since=11, limits="Python, for strings")
 def unique(x: Tensor, *, axis: int | None, sorted: int) -> list[Tensor]:
     if is_text(x):  # handles are in no order, so work on each string's place in the alphabet
         results: list[Result] = [(kind_of(x), [None]), (Kind(INT64), x.shape)]

@@ -15,20 +15,20 @@ def _require_text(*operands: Tensor) -> None:
         raise ValueError("it needs strings")
 
 
-@operator("StringConcat", since=20)
+@operator("StringConcat", since=20, limits="Python")
 def string_concat(x: Tensor, y: Tensor) -> list[Tensor]:
     _require_text(x, y)
     return host("StringConcat", 20, [x, y], [(_TEXT, broadcast_shapes(x.shape, y.shape))])
 
 
-@operator("StringSplit", since=20)
+@operator("StringSplit", since=20, limits="Python")
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> list[Tensor]:
     _require_text(x)
     results: list[Result] = [(_TEXT, [*x.shape, None]), (Kind(INT64), x.shape)]
     return host("StringSplit", 20, [x], results, delimiter=delimiter, maxsplit=maxsplit)
 
 
-@operator("StringNormalizer", since=10)
+@operator("StringNormalizer", since=10, limits="Python; ignores the locale")
 def string_normalizer(
     x: Tensor, *, case_change_action: str, is_case_sensitive: int, stopwords: list[str] | None
 ) -> list[Tensor]:
@@ -49,13 +49,15 @@ def string_normalizer(
     )
 
 
-@operator("RegexFullMatch", since=20)
+@operator("RegexFullMatch", since=20, limits="Python; no Unicode script classes")
 def regex_full_match(x: Tensor, *, pattern: str) -> list[Tensor]:
     _require_text(x)
     return host("RegexFullMatch", 20, [x], [(Kind(BOOL), x.shape)], pattern=pattern)
 
 
-@operator("Tokenizer", domain="com.microsoft", handles=True)
+@operator(
+    "Tokenizer", domain="com.microsoft", handles=True, limits="Python; no Unicode script classes"
+)
 def tokenizer(
     x: Tensor,
     *,
@@ -82,7 +84,7 @@ def tokenizer(
     )
 
 
-@operator("ImageDecoder", since=20)
+@operator("ImageDecoder", since=20, limits="Python, with Pillow")
 def image_decoder(stream: Tensor, *, pixel_format: str) -> list[Tensor]:
     if (stream.dtype, stream.rank) != (UINT8, 1):
         raise ValueError("it needs a vector of bytes")
