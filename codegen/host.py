@@ -253,7 +253,7 @@ class HostProgram:
             self._if(op, node.outputs)
         elif isinstance(op, Loop):
             self._loop(op, node.outputs)
-        elif not isinstance(op, Host):
+        elif not isinstance(op, Host) and any(value.size != 0 for value in node.outputs):
             self._launch(node, self._schedule(node, overwrites))
 
     def _ask_python(self, node: Node) -> list[str]:

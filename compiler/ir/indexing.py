@@ -28,6 +28,8 @@ def ravel(indices: Shape, shape: Shape) -> Size:
 
 def unravel(offset: Size, shape: Shape) -> Shape:
     """Return the indices of the element at a row-major offset."""
+    if 0 in shape:  # there is none, so no loop gets here
+        return (0,) * len(shape)
     indices: list[Size] = []
     for axis in reversed(range(len(shape))):
         is_outermost = dims.product(shape[:axis]) == 1
