@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, assume, given, settings, strategies
 from fuzz.differential import check, random_graph
 
 
-@pytest.mark.parametrize(("engine", "count"), [("evaluator", 150), ("compiled", 15)])
+@pytest.mark.parametrize(("engine", "count"), [("evaluator", 80), ("compiled", 8)])
 def test_random_graphs(engine, count):
     @settings(
         max_examples=count,

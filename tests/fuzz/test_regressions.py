@@ -1,0 +1,30 @@
+"""Kinds of graph that once went wrong, each as small as it gets."""
+
+import numpy as np
+import pytest
+
+from compiling import check
+from support import floats, parse
+
+NUMBERS = {"zero": [0], "one": [1], "two": [2]}
+CASES = {
+    "a result that is always empty": (
+        "(float[1, 6, 3, N] x) => (y) { s = Sin(x)  y = Slice(s, one, two, zero) }",
+        [{"x": floats(1, 6, 3, n)} for n in (5, 1)],
+    ),
+    "a sum over an axis that is always empty": (
+        "(float[2, 0, N] x) => (y) { s = Sin(x)  y = ReduceSum(s, one) }",
+        [{"x": floats(2, 0, 5)}],
+    ),
+    "a node with a small output and a dynamic one": (
+        "(string[4] x) => (y, z) { y, firsts, z = Unique(x) }",
+        [{"x": np.array(["b", "a", "b", ""], object)}],
+    ),
+}
+
+
+@pytest.mark.parametrize("opt_level", [1, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_regression(name, opt_level):
+    text, feeds = CASES[name]
+    check(parse(text, **NUMBERS), *feeds, opt_level=opt_level)
