@@ -51,3 +51,7 @@ class Kernel:
     cycles: Size
     faults: tuple[Origin, ...]
     earlier: tuple[Kernel, ...] = ()
+
+    @property
+    def stages(self) -> tuple[Kernel, ...]:
+        return (*self.earlier, self)

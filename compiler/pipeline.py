@@ -207,7 +207,7 @@ def _dump_code(dump: Dump, program: HostProgram, target: Target) -> None:
     dump.write("host", {"ll": program.source})
     users: dict[Function, str] = defaultdict(str)
     for step in program.steps:
-        for kernel in (*step.kernel.earlier, step.kernel):
+        for kernel in step.kernel.stages:
             users[kernel.function] += f"# {', '.join(map(str, step.node.origins))}\n"
     for function, comments in users.items():
         dump.write(function.symbol, {"py": comments + function.source, **target.listings(function)})

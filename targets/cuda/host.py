@@ -48,7 +48,7 @@ class DeviceProgram(HostProgram):
         return []
 
     def _launch(self, node: Node, kernel: Kernel) -> None:
-        code, kernels = self._code, (*kernel.earlier, kernel)
+        code, kernels = self._code, kernel.stages
         starts: dict[Value, Size] = {}
         end: Size = 0
         for buffer in dict.fromkeys(buffer for stage in kernels for buffer in stage.scratch):

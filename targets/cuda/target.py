@@ -46,7 +46,7 @@ class CudaTarget:
             KernelInfo(f.symbol, f.threads, f.shared_bytes, len(f.buffers), f.sizes)
             for f in _functions(program)
         )
-        stages = (k for step in program.steps for k in (*step.kernel.earlier, step.kernel))
+        stages = (k for step in program.steps for k in step.kernel.stages)
         return {
             "formats": list(self._formats),
             "kernels": list(map(vars, kernels)),

@@ -1,11 +1,12 @@
 """The commands that take `--target`."""
 
 import json
+from pathlib import Path
 
 import onnx
 
 import planting
-from gpus import TARGET, needs_cuda
+from gpus import HAS_GPU, TARGET, needs_cuda
 from support import parse
 
 pytestmark = needs_cuda
@@ -16,6 +17,12 @@ def test_verify_looks_into_the_kernels(cli, monkeypatch):
     planting.in_kernel(monkeypatch, "clamp")
     result = cli(f"verify model.onnx --target {TARGET}")
     assert result.status == 1 and "clamp" in result.out
+
+
+def test_debug_shows_the_kernels_even_without_a_gpu(cli):
+    assert cli("debug model.onnx --target cuda -o report.html").status == 0
+    page = Path("report.html").read_text()
+    assert "threadIdx" in page and ("kernels were not run" in page) != HAS_GPU
 
 
 def test_profile_times_each_step(cli):

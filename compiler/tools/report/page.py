@@ -73,6 +73,7 @@ def render_report(
     costs = Costs(trial.first.symbols)
     progress("timing", 0, 1)
     can_run = trial.outcomes[-1].stage == KERNELS and trial.outcomes[-1].is_complete
+    kernels = {step.kernel.function.symbol: step.kernel for step in built.program.steps}
     page = (
         _environment()
         .get_template("report.html")
@@ -88,8 +89,8 @@ def render_report(
             steps=built.program.steps,
             profile=profile(built.artifact, feed, threads, built) if can_run else None,
             sources={
-                f.symbol: _highlighted(f.source)
-                for f in dict.fromkeys(s.kernel.function for s in built.program.steps)
+                symbol: _highlighted("\n".join(stage.function.source for stage in kernel.stages))
+                for symbol, kernel in kernels.items()
             },
             arenas=list(_arenas(built, costs)),
             node_count=len(built.stages[-1].graph.nodes),

@@ -17,6 +17,8 @@ from onnxc.ir.primitives import Entropy
 from onnxc.ir.values import Origin, Value
 from onnxc.ir.verifier import verify_graph
 from onnxc.pipeline import Build, Options, Progress, Stage, build
+from onnxc.runtime.cuda.device import CUDA, EMULATOR
+from onnxc.runtime.cuda.driver import present_capability
 from onnxc.tools.engines import installed_peers
 from onnxc.tools.feeds import feed_for_graph
 from onnxc.tools.verification import records
@@ -134,7 +136,10 @@ class Trial:
         self._check(IMPORT, self.first, lambda: None, trusted=self.first)
 
     def _check_kernels(self, built: Build) -> None:
-        if obstacle := built.artifact.obstacle():
+        obstacle = built.artifact.obstacle()
+        if built.artifact.target == CUDA and present_capability() is None:
+            obstacle = f"needs a GPU, and none works here. The target {EMULATOR} needs none"
+        if obstacle:
             self.remarks.append(f"The kernels were not run: the model {obstacle}.")
             return
         record, earlier = new_record(built.stages[-1].graph, built.imported), self._earlier

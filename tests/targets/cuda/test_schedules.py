@@ -16,7 +16,7 @@ pytestmark = needs_cuda
 
 def sources(model):
     steps = build(model, Options("cuda-emulator")).program.steps
-    return [k.function.source for step in steps for k in (*step.kernel.earlier, step.kernel)]
+    return [k.function.source for step in steps for k in step.kernel.stages]
 
 
 def test_convolutions():
