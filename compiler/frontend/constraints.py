@@ -24,6 +24,12 @@ def string_variables(schema: OpSchema, operands: Sequence[Tensor | None]) -> set
     return {variable for variable, is_string in bound.items() if is_string}
 
 
+def refuse_strings(x: Tensor, action: str) -> None:
+    """Some schemas allow strings whatever the attributes, although only some modes move them."""
+    if is_text(x):
+        raise ValueError(f"strings cannot be {action}")
+
+
 def with_strings(schema: OpSchema, variables: set[str], results: Sequence[Tensor]) -> list[Tensor]:
     """Mark the results that are of one of these type variables."""
 

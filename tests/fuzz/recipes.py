@@ -564,6 +564,37 @@ def _integer_convolution(g, add):
     add(x, g.new([g.size(), x.shape[1], *window["kernel_shape"]], U8), g.new([], U8), **window)
 
 
+@recipe("MatMul", 3)
+def _spelled_attention(g, add):
+    x, length = g.pick([F32], [3, 4]), g.size(may_vary=True)
+    scores = add(x, _weights(g, [*x.shape[:-2], x.shape[-1], length], F32))
+    if g.chance(0.5):
+        scores = g.add(g.one_of("Add", "Mul"), scores, g.partner(scores))
+    if not scores.is_empty:
+        add(g.add("Softmax", scores), g.new([*x.shape[:-2], length, g.size()], F32))
+
+
+@recipe("Div", 2)
+def _spelled_normalization(g, add):
+    x = g.pick(FLOATS, AXES, empty=False)
+    centred = g.add("Sub", x, g.add("ReduceMean", x, axes := g.ints(g.axes(x))))
+    add(centred, g.add("Add", g.add("ReduceL2", centred, axes), g.constant(0.1, x.dtype)))
+
+
+@recipe("DequantizeLinear", 3)
+def _quantized_layer(g, add):
+    x = g.pick([F32], [2, 3, 4], empty=False)
+    coding = g.constant(0.11, F32), g.constant(g.one_of(0, 100), g.one_of(U8, I8))
+    x, width = add(g.add("QuantizeLinear", x, *coding), *coding), g.size()
+    scales = g.new(g.one_of([], [width]), F32, 0.01, 0.05)
+    if x.rank == 4:
+        window = _window(g, x)
+        codes = g.new([width, x.shape[1], *window["kernel_shape"]], I8)
+        g.add("Conv", x, add(codes, scales, axis=0), **window)
+    else:
+        g.add("MatMul", x, add(g.new([x.shape[-1], width], I8), scales, axis=1))
+
+
 def _statement(g, result, x, other):
     """Return the text of a node of a nested graph. A Concat or a Slice changes the shape."""
     return result + g.one_of(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 
+from onnxc.frontend.constraints import refuse_strings
 from onnxc.frontend.ops.interpolation import computed_size, cubic_weight, linear_weight
 from onnxc.frontend.ops.slicing import with_axis
 from onnxc.frontend.registry import operator
@@ -88,6 +89,8 @@ def resize(
     mode: str,
     nearest_mode: str,
 ) -> Tensor:
+    if mode != "nearest":
+        refuse_strings(x, "interpolated")
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
     sources, count = [x.shape[axis] for axis in chosen], len(chosen)
     if sizes is not None and sizes.size != 0:

@@ -1,5 +1,6 @@
 """Sampling images at computed coordinates: grids, deformed kernels and regions of interest."""
 
+from onnxc.frontend.constraints import refuse_strings
 from onnxc.frontend.ops.convolution import with_bias
 from onnxc.frontend.ops.elementwise import as_float
 from onnxc.frontend.ops.interpolation import (
@@ -36,6 +37,8 @@ def grid_sample(
 ) -> Tensor:
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"unknown padding mode {padding_mode!r}")
+    if mode != "nearest":
+        refuse_strings(x, "interpolated")
     batch, channels, *space = x.shape
     grid = shaped(grid.widened(), [batch, *grid.shape[1:-1], len(space)], "the grid")
     real = as_float(x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from onnxc.frontend.kinds import is_text
+from onnxc.frontend.constraints import refuse_strings
 from onnxc.frontend.ops.indexing import elements_along, require_shape
 from onnxc.frontend.ops.slicing import with_axis
 from onnxc.frontend.registry import operator
@@ -45,8 +45,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def _scattered(x: Tensor, target: Target, updates: Tensor, reduction: str) -> Tensor:
     if updates.dtype != x.dtype:
         raise ValueError("the updates have another type than the data")
-    if is_text(x) and reduction != "none":
-        raise ValueError("strings can only be replaced")
+    if reduction != "none":
+        refuse_strings(x, "reduced")
     if reduction == "mean":
         return _mean(x, target, updates)
     if reduction not in ("none", *_ON_BOOLEANS):

@@ -106,6 +106,8 @@ def test_strings_pass_through_control_flow():
         ("Gather", [floats(3), WORDS], {}, "cannot be of type string"),
         ("Equal", [WORDS, ints(1)], {}, "mix strings with numbers"),
         ("com.microsoft.Gelu", [WORDS], {}, "only takes numeric tensors"),
+        ("Resize", [WORDS, None, np.float32([1, 2])], {"mode": "linear"}, "be interpolated"),
+        ("ScatterND", [WORDS, ints([0]), WORDS[:1]], {"reduction": "add"}, "be reduced"),
         ("StringConcat", [ints(1), ints(1)], {}, "needs strings"),
         ("RegexFullMatch", [WORDS], {"pattern": "(a"}, "cannot read the regular expression"),
     ],
