@@ -15,6 +15,7 @@ from onnxc.frontend.functions import Library
 from onnxc.frontend.nodes import in_order, read_by
 from onnxc.frontend.protos import initializers, tensor_data
 from onnxc.frontend.writer import FIRST_IR_WITH_FREE_INITIALIZERS
+from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import INT64
 from onnxc.ir.known import is_small
 from onnxc.ir.values import Value
@@ -51,21 +52,24 @@ class Reducer:
     def reduce(self, fault: Fault) -> Trial | None:
         """Grow a part around the fault until it shows, and then take away what it can spare."""
         for part in self._growing_parts(fault):
-            if smallest := self._attempt(part):
-                break
-        else:
-            return None
+            if trial := self._attempt(part, static=False):
+                part, trial = self._shrink(part, trial, static=False)
+                # The inputs that a cut makes have unrelated dynamic axes, which stops some fusions.
+                return self._shrink(part, trial, static=True)[1]
+        return None
+
+    def _shrink(self, part: list[int], trial: Trial, *, static: bool) -> tuple[list[int], Trial]:
         chunk = len(part)
         while self._attempts < _MOST_ATTEMPTS:
             chunk, before = (chunk + 1) // 2, len(part)
             # Later nodes go first, so that of several faults the earliest is left.
             for start in reversed(range(0, len(part), chunk)):
                 rest = part[:start] + part[start + chunk :]
-                if rest and self._attempts < _MOST_ATTEMPTS and (smaller := self._attempt(rest)):
-                    part, smallest = rest, smaller
+                if rest and (smaller := self._attempt(rest, static=static)):
+                    part, trial = rest, smaller
             if chunk == 1 and len(part) == before:
                 break
-        return smallest
+        return part, trial
 
     def _growing_parts(self, fault: Fault) -> Iterator[list[int]]:
         """Start with the nodes between the wrong tensor and those known to be right."""
@@ -85,10 +89,12 @@ class Reducer:
                 part.update(range(max(end - reach, 0), min(end + reach // 4, len(self._nodes))))
         yield list(range(len(self._nodes)))
 
-    def _attempt(self, part: Sequence[int]) -> Trial | None:
+    def _attempt(self, part: Sequence[int], *, static: bool) -> Trial | None:
         self._attempts += 1
-        self._progress(f"trying {len(part)} nodes", self._attempts, _MOST_ATTEMPTS)
-        if (excerpt := self._excerpt([self._nodes[number] for number in part])) is None:
+        self._progress(
+            f"trying {len(part)} nodes", min(self._attempts, _MOST_ATTEMPTS), _MOST_ATTEMPTS
+        )
+        if (excerpt := self._excerpt([self._nodes[number] for number in part], static)) is None:
             return None
         model, feed = excerpt
         whole = self._trial
@@ -103,7 +109,7 @@ class Reducer:
         return trial if trial.fault and trial.outcomes[-1].stage == stage else None
 
     def _excerpt(
-        self, nodes: list[onnx.NodeProto]
+        self, nodes: list[onnx.NodeProto], static: bool
     ) -> tuple[onnx.ModelProto, dict[str, Any]] | None:
         whole = self._trial.model
         made = [name for node in nodes for name in node.output if name]
@@ -122,7 +128,9 @@ class Reducer:
             if not isinstance(array, np.ndarray):
                 return None
             if self._is_input(name):
-                model.graph.input.append(_declaration(self._values[name]))
+                model.graph.input.append(
+                    _declaration(self._values[name], array.shape if static else None)
+                )
                 feed[name] = array
             else:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
@@ -141,8 +149,8 @@ class Reducer:
         return not is_shape or name not in self._producers
 
 
-def _declaration(value: Value) -> onnx.ValueInfoProto:
-    shape = [size if isinstance(size, int) else None for size in value.shape]
+def _declaration(value: Value, shape: Shape | None = None) -> onnx.ValueInfoProto:
+    axes = [size if isinstance(size, int) else None for size in shape or value.shape]
     return helper.make_tensor_value_info(
-        value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
+        value.name, helper.np_dtype_to_tensor_dtype(value.dtype), axes
     )

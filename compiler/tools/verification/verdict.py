@@ -20,7 +20,7 @@ from onnxc.tools.arrays import write_arrays
 from onnxc.tools.feeds import describe_shapes, shapes_of
 from onnxc.tools.verification.reducer import Reducer
 from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial
-from onnxc.tools.wording import counted, listed, printable
+from onnxc.tools.wording import counted, printable
 
 Folder = str | os.PathLike[str]
 
@@ -85,20 +85,20 @@ def investigate(
     fault = (small or whole).fault or whole.fault
     progress("looking for a way around it", 0, 1)
     flag = None if stage == IMPORT else _remedy(whole, small)
-    origins = listed(map(str, fault.origins), 6)
-    facts = {
-        "tensor": fault.tensor and repr(fault.tensor),
-        "made by": origins,
-        "error": f"{fault.gap.error:.2g}: " * bool(np.isfinite(fault.gap.error)) + fault.gap.detail,
-        "avoid it with": flag or "no flag avoids it",
-        "reproducer": small and reproducer_dir is not None and _save(small, Path(reproducer_dir)),
-    }
+    size = f"{fault.gap.error:.2g}: " if np.isfinite(fault.gap.error) else ""
+    facts = [
+        ("tensor", fault.tensor and repr(fault.tensor)),
+        *(("" if number else "made by", str(node)) for number, node in enumerate(fault.origins)),
+        ("error", size + fault.gap.detail),
+        ("avoid it with", flag or "no flag avoids it"),
+        ("reproducer", small and reproducer_dir is not None and _save(small, Path(reproducer_dir))),
+    ]
     subject = {
         IMPORT: "The import differs from ONNX Runtime. One of them misreads the specification.",
         KERNELS: "A kernel is wrong.",
     }
     lines.append(subject.get(stage, f"The pass {stage} is wrong."))
-    lines += [f"  {title:14} {fact}" for title, fact in facts.items() if fact]
+    lines += [f"  {title:14} {fact}" for title, fact in facts if fact]
     nodes = tuple(origin.name or origin.output for origin in fault.origins)
     return Verification(stage, fault.tensor, nodes, fault.gap.error, flag, tuple(lines))
 
