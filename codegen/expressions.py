@@ -124,8 +124,10 @@ class Emitter:
         if op in ("cast", "bitcast"):
             prefix = "as_" * (op == "bitcast")
             return f"{prefix}{type_name(expr.dtype)}({_bare(self._value(operands[0]))})"
-        if op in ("min", "max") and isinstance(operands[1], Const):
-            operands = operands[::-1]  # only the first operand is tested for NaN
+        # Only the first operand is tested for NaN: a constant needs no test, and an accumulator
+        # should not wait for one.
+        if op in ("min", "max") and isinstance(operands[1], Const | Parameter):
+            operands = operands[::-1]
         has_type = not all(isinstance(operand, Const) for operand in operands[-2:])
         texts = [
             _literal(x)
@@ -148,9 +150,10 @@ class Emitter:
             chosen, otherwise, test = otherwise, chosen, f"(~{test})"
         if self.lanes is None or not self._is_wide(condition):
             result = source.fresh("t")
-            for header, arm in (f"if some({_bare(test)})", chosen), ("else", otherwise):
-                with source.block(header):
-                    source.line(f"{result} = {fit(_bare(self._value(arm)))}")
+            with source.branches(f"some({_bare(test)})") as blocks:
+                for block, arm in zip(blocks, (chosen, otherwise)):
+                    with block:
+                        source.line(f"{result} = {fit(_bare(self._value(arm)))}")
             return source.remember(expr, result)
         lanes, test = self.lanes, source.assign("m", fit(_bare(test)))
         fallback = const(0, expr.dtype) if otherwise.loads else otherwise
@@ -171,8 +174,8 @@ class Emitter:
         stride = stride_along(offset, self.lanes.variable)
         if stride is None:
             return "_indexed", self._integers(offset)
-        if stride == 1:
-            return "", self._integer(offset)
+        if stride in (1, 2):
+            return "" if stride == 1 else "_alternate", self._integer(offset)
         return "_strided", f"{self._integer(offset)}, {self._integer(stride)}"
 
     def _integer(self, size: Size) -> str:

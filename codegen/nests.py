@@ -10,9 +10,9 @@ from onnxc.ir.dims import Index, Shape, Size
 from onnxc.ir.expr import Apply, Expr, Rewriter, binding, load, subexpressions
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import Flattener, Loops, loop_variables, own_offset, reshaped
-from onnxc.ir.patterns import members
+from onnxc.ir.patterns import members, selectors
 from onnxc.ir.polynomial import Atom
-from onnxc.ir.primitives import Contract, Map, Reduce, Scan, accumulator
+from onnxc.ir.primitives import Contract, Fused, Map, Reduce, Scan, accumulator
 from onnxc.ir.values import Value
 
 _OPS_IN_A_NAME = 4
@@ -72,6 +72,14 @@ class Nest:
         stores = map(Store, (store.buffer for store in self.stores), loops.offsets, exprs)
         return Nest(loops.groups[0], tuple(stores), loops.groups[1], fold, self.running)
 
+    def unrolled(self) -> Nest:
+        """Write out a short loop that selects among expressions, which can then share work."""
+        for axis in () if self.fold else self.axes[:-1]:
+            if axis in selectors(*self.values):
+                copies = [self.fixing({axis: step}) for step in range(dims.typical(axis.extent))]
+                return replace(copies[0], stores=tuple(s for copy in copies for s in copy.stores))
+        return self
+
 
 def extent_of(loops: tuple[Index, ...]) -> Size:
     return dims.product(loop.extent for loop in loops)
@@ -108,7 +116,9 @@ def nest_of(node: Node, flatten: Flattener) -> Nest:
 
 def kernel_name(node: Node) -> str:
     primitives = members(node)
-    kind = "rows" if getattr(node.op, "kind", "") == "rows" else type(primitives[0].op).__name__
+    kind = type(primitives[0].op).__name__
+    if isinstance(node.op, Fused) and node.op.kind != "epilogue":
+        kind = node.op.kind
     exprs = subexpressions(*(expr for member in primitives for expr in member.op.exprs()))
     ops = dict.fromkeys(e.op for e in exprs if isinstance(e, Apply) and e.loads and e.op != "guard")
     return "_".join([kind.lower(), *list(ops)[:_OPS_IN_A_NAME]])

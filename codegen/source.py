@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from onnxc.codegen.kernel import Function, Kernel
@@ -83,6 +83,12 @@ class Source:
         self._blocks[-1].lines += lines
 
     @contextmanager
+    def branches(self, test: str) -> Iterator[list[AbstractContextManager[None]]]:
+        """Yield the blocks of an `if` and its `else`. Nothing is hoisted to between them."""
+        with self.scope():
+            yield [self.block(f"if {test}"), self.block("else")]
+
+    @contextmanager
     def tasks(self, *variables: Size) -> Iterator[None]:
         """Loop over this call's tasks, which number the points of the variables."""
         indices = [index for index in binding(variables, variables) if isinstance(index, Index)]
@@ -110,6 +116,12 @@ class Source:
     def assign(self, stem: str, text: str) -> str:
         name = self.fresh(stem)
         self.line(f"{name} = {text}")
+        return name
+
+    def declare(self, stem: str, initial: str) -> str:
+        """Return a variable that lasts from task to task."""
+        name = self.fresh(stem)
+        self._blocks[0].lines.append(f"{name} = {initial}")
         return name
 
     def fresh(self, stem: str) -> str:

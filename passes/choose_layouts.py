@@ -25,13 +25,20 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     restorers: dict[Value, Node] = {}
     conversions: dict[tuple[Expr, Shape], Value] = {}
 
+    def is_final(node: Node) -> bool:
+        """A copy that inlining has left exists for its layout, and outputs must keep theirs."""
+        is_copy = isinstance(node.op.exprs()[0], Load) and len(loads_of(node)) == 1
+        return is_copy or node.output in graph.outputs
+
     def rewrite(node: Node) -> list[Node]:
         # A restorer does none of its origins' work, so its readers do not inherit them.
         node, before = replace(inlined(node, restorers), origins=node.origins), list[Node]()
         if isinstance(node.op, Contract) and is_weight(node.op.right):
+            if _suits_planes(node, machine):
+                return [node]
             before, node = _with_dense_rows(_with_ordered_steps(node), conversions)
             order = _channels_last(node)
-        elif isinstance(node.op, Map | Reduce) and not _is_copy(node):
+        elif isinstance(node.op, Reduce) or (isinstance(node.op, Map) and not is_final(node)):
             order = _inherited(node)
         else:
             return [node]
@@ -44,9 +51,15 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
     return graph.rewritten(rewrite).pruned()
 
 
-def _is_copy(node: Node) -> bool:
-    """A copy that inlining has left exists for the sake of its layout."""
-    return isinstance(node.op, Map) and isinstance(node.op.body, Load) and len(loads_of(node)) == 1
+def _suits_planes(node: Node, machine: Machine) -> bool:
+    """A depthwise convolution whose input has long lines is not worth two conversions."""
+    left, right = node.op.exprs()
+    axes, padded = loop_variables(dims.indices(node.output.shape)), as_padded_load(left)
+    if padded is None or not axes or not left.variables.issuperset(axes):
+        return False
+    is_long = typical(axes[-1].extent) >= machine.lanes(left.dtype)
+    is_dense = stride_along(offset_of(padded.access), axes[-1]) in (1, 2)
+    return is_long and is_dense and axes[-1] not in right.variables
 
 
 def _changes_memory(order: Sequence[int], shape: Shape) -> bool:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from onnxc.ir import dims
 from onnxc.ir.dims import Size, typical
 from onnxc.ir.graph import Graph, Node
-from onnxc.ir.indexing import ravel
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import loads_of, members, row_axes
+from onnxc.ir.patterns import can_cut, members, row_axes
 from onnxc.ir.primitives import Fused, Map, Reduce
 from onnxc.passes.grouping import Group, Grouping
 
@@ -17,7 +16,7 @@ _MOST_PRIMITIVES = 16
 def fuse_rows(graph: Graph, machine: Machine) -> Graph:
     """Run reductions and maps over the same rows as one kernel, a row at a time."""
     grouping = Grouping(graph)
-    longest = machine.cache_bytes // 64  # elements, so that a few rows stay in the cache
+    longest = machine.cache_bytes // 32  # elements, so that a few rows stay in the cache
     for node in graph:
         joined: list[Group] = []
         for group in grouping.feeding(node) if _is_rowwise(node) else ():
@@ -35,8 +34,7 @@ def fuse_rows(graph: Graph, machine: Machine) -> Graph:
         grouping.add(node, joined)
 
     def make(group: Group, body: Graph) -> Fused | None:
-        reduces = any(isinstance(member.op, Reduce) for member in body.walk())
-        rows = _common_rows(group.nodes, longest) if reduces else None
+        rows = _common_rows(group.nodes, longest)
         return None if rows is None else Fused("rows", body, rows)
 
     return grouping.fused(make)
@@ -49,31 +47,17 @@ def _is_rowwise(node: Node) -> bool:
 def _common_rows(nodes: Sequence[Node], longest: int) -> Size | None:
     """Return the most rows that the nodes can be cut into, if that leaves vectors in a row."""
     primitives = [member for node in nodes for member in members(node)]
+    # A reduction has vectors of its own to offer, where maps have only the row.
+    shortest = 2 if any(isinstance(node.op, Reduce) for node in primitives) else 128
     shape = primitives[-1].outputs[0].shape
     for count in reversed(range(len(shape) + 1)):
         rows = dims.product(shape[:count])
-        if rows != 0 and _are_independent(primitives, rows):
+        if rows != 0 and can_cut(primitives, rows):
             sizes = (
                 dims.product([*own[row_axes(own, rows) :], *member.op.sizes()])
                 for member in primitives
                 for own in [member.outputs[0].shape]
             )
-            if (size := max(map(typical, sizes))) > 1:
+            if (size := max(map(typical, sizes))) >= shortest:
                 return rows if size <= longest else None
     return None
-
-
-def _are_independent(primitives: Sequence[Node], rows: Size) -> bool:
-    made = {value for node in primitives for value in node.outputs}
-    if any(row_axes(value.shape, rows) is None for value in made):
-        return False
-    for node in primitives:
-        shape = node.outputs[0].shape
-        own = row_axes(shape, rows)
-        row = ravel(dims.indices(shape)[:own], shape[:own])
-        for access in loads_of(node):
-            if access.source in made:
-                count = row_axes(access.source.shape, rows)
-                if ravel(access.indices[:count], access.source.shape[:count]) != row:
-                    return False
-    return True

@@ -4,8 +4,10 @@ from onnxc.ir import dims
 from onnxc.ir.dims import Shape
 from onnxc.ir.expr import Apply, Expr, Load, Rewriter, binding, load, lookups_in, subexpressions
 from onnxc.ir.graph import Graph, Node, Refusal, merged_origins
+from onnxc.ir.indexing import loop_variables
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import as_padded_load, is_weight, loads_of
+from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Contract, Map
 from onnxc.ir.values import Value
 
@@ -92,13 +94,22 @@ def _inline_single_uses(graph: Graph) -> Graph:
     return graph.with_nodes(nodes.values(), refusals=tuple(refusals)).pruned()
 
 
+def _is_copied_anyway(producer: Node, contraction: Node) -> bool:
+    """A right operand that is read across its rows gets copied, which can include a cheap step."""
+    left, right = contraction.op.exprs()
+    columns = loop_variables(dims.indices(contraction.output.shape))[-1:]
+    is_across = isinstance(right, Load) and not variables_of(*right.indices[-1:]) & set(columns)
+    is_read = any(access.source is producer.output for access in left.loads)
+    return is_across and not is_read and _size(producer) <= 4
+
+
 def _obstacle(producer: Node, reader: Node, merged: Node) -> str | None:
     value = producer.output
     if value in merged.inputs:
         return "the consumer needs the whole tensor in memory"
     if isinstance(reader.op, Contract):
         changed = (new for new, old in zip(merged.op.exprs(), reader.op.exprs()) if new is not old)
-        if all(map(as_padded_load, changed)):
+        if all(map(as_padded_load, changed)) or _is_copied_anyway(producer, reader):
             return None
         return "a contraction reads each element many times"
     points = dims.product([*reader.outputs[0].shape, *reader.op.sizes()])

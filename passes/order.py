@@ -11,6 +11,7 @@ from onnxc.ir.machine import Machine
 from onnxc.ir.primitives import If, Loop
 from onnxc.passes.choose_layouts import choose_layouts
 from onnxc.passes.fold_constants import fold_constants
+from onnxc.passes.fuse_blocks import fuse_blocks
 from onnxc.passes.fuse_epilogues import fuse_epilogues
 from onnxc.passes.fuse_rows import fuse_rows
 from onnxc.passes.inline_maps import inline_maps
@@ -18,6 +19,8 @@ from onnxc.passes.lower import lower
 from onnxc.passes.pack_weights import pack_weights
 from onnxc.passes.plan_memory import plan_memory
 from onnxc.passes.simplify import simplify
+from onnxc.passes.use_reciprocals import use_reciprocals
+from onnxc.passes.use_winograd import use_winograd
 
 HIGHEST_LEVEL = 3
 RETIRED: frozenset[str] = frozenset()
@@ -59,8 +62,11 @@ PASSES = (
     Pass(simplify, 1),
     Pass(inline_maps, 2),
     Pass(choose_layouts, 3),
+    Pass(use_winograd, 3),
     Pass(pack_weights, 3),
+    Pass(use_reciprocals, 3),
     Pass(fuse_epilogues, 2),
+    Pass(fuse_blocks, 2),
     Pass(fuse_rows, 2),
     Pass(plan_memory, 0),
 )

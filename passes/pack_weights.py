@@ -31,9 +31,7 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
         steps = loop_variables(dims.indices(op.extents, "k"))
         if not axes or not isinstance(columns := axes[-1].extent, int):
             return [node]
-        # Where both operands vary along the columns there are no tiles, and so no panels.
-        has_tiles = axes[-1] not in op.left.variables
-        width = machine.panel_width(columns, op.right.dtype) if has_tiles else columns
+        width = machine.panel_width(columns, op.right.dtype)
         replaced: dict[Expr, Expr] = {}
         for access in filter(_is_packable, op.right.loads):
             if axes[-1] in access.variables:

@@ -13,6 +13,8 @@ class Machine:
     """`cache_bytes` is what one core can count on. `has_masks` means that masking is free.
 
     Kernels rely on every tensor starting at a multiple of `alignment` bytes.
+    `dot_types` name the narrow types that have a dot-product instruction. A machine that
+    `tiles_blocks` can take a block of rows through several contractions in one kernel.
     """
 
     vector_bytes: int
@@ -20,6 +22,9 @@ class Machine:
     has_masks: bool
     cache_bytes: int
     alignment: int = 1
+    family: str = ""
+    dot_types: tuple[str, ...] = ()
+    tiles_blocks: bool = False
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

@@ -1,34 +1,55 @@
 """Forms of expressions that both passes and schedules look for."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxc.ir import dims
-from onnxc.ir.dims import Shape
-from onnxc.ir.expr import Apply, Const, Expr, Load, lookups_in
+from onnxc.ir.dims import Shape, Size
+from onnxc.ir.dtypes import BFLOAT16, INT8, UINT8, DType
+from onnxc.ir.expr import Apply, Const, Expr, Load, const, lookups_in, subexpressions
 from onnxc.ir.graph import Node
-from onnxc.ir.indexing import offset_of, own_offset
-from onnxc.ir.primitives import Fused
+from onnxc.ir.indexing import offset_of, own_offset, ravel
+from onnxc.ir.polynomial import Atom, as_atom, variables_of
+from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.values import Value
+
+_LONGEST_UNROLLED = 8
 
 
 @dataclass(frozen=True)
 class PaddedLoad:
-    """A load where all the conditions hold, and zero elsewhere. Nothing in it depends on data."""
+    """A load where all the conditions hold, and `fill` elsewhere. No index depends on data."""
 
     access: Load
     conditions: tuple[Expr, ...]
+    fill: Expr
 
 
-def as_padded_load(expr: Expr) -> PaddedLoad | None:
+def as_filled_load(expr: Expr) -> PaddedLoad | None:
     conditions: list[Expr] = []
+    fills: set[Expr] = set()
     while isinstance(expr, Apply) and expr.op == "guard":
-        condition, expr, otherwise = expr.operands
-        if condition.loads or not isinstance(otherwise, Const) or otherwise.value != 0:
+        condition, expr, fill = expr.operands
+        fills.add(fill)
+        if condition.loads or fill.variables or len(fills) > 1:
             return None
         conditions += conjuncts(condition)
     if isinstance(expr, Load) and not lookups_in(*expr.indices):
-        return PaddedLoad(expr, tuple(conditions))
+        return PaddedLoad(expr, tuple(conditions), fills.pop() if fills else const(0, expr.dtype))
     return None
+
+
+def as_padded_load(expr: Expr) -> PaddedLoad | None:
+    """Like `as_filled_load`, for a fill of zero."""
+    padded = as_filled_load(expr)
+    return padded if padded and padded.fill is const(0, expr.dtype) else None
+
+
+def dot_length(left: DType, right: DType) -> int | None:
+    """Return how many products of these types a dot-product instruction sums in each lane."""
+    return {(UINT8, INT8): 4, (BFLOAT16, BFLOAT16): 2}.get((left, right))
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -59,6 +80,49 @@ def members(node: Node) -> list[Node]:
     return [node]
 
 
-def row_axes(shape: Shape, rows: dims.Size) -> int | None:
+def row_axes(shape: Shape, rows: Size) -> int | None:
     """Return how many leading axes make this many rows."""
     return next((n for n in range(len(shape) + 1) if dims.product(shape[:n]) == rows), None)
+
+
+def selectors(*exprs: Expr) -> set[Atom]:
+    """Return the short loops that select among expressions. Written out, those share work."""
+    selections = (e for e in subexpressions(*exprs) if isinstance(e, Apply) and e.op == "select")
+    return {
+        loop
+        for selection in selections
+        if not (test := selection.operands[0]).loads and len(test.variables) == 1
+        for loop in test.variables
+        if isinstance(loop, dims.Index) and loop.extent in range(2, _LONGEST_UNROLLED + 1)
+    }
+
+
+def can_cut(primitives: Sequence[Node], rows: Size) -> bool:
+    """Return whether each row reads only the same row of the others, and shares no work."""
+    made = {value for node in primitives for value in node.outputs}
+    if any(row_axes(value.shape, rows) is None for value in made):
+        return False
+    for node in primitives:
+        shape = node.outputs[0].shape
+        own = row_axes(shape, rows)
+        row = ravel(dims.indices(shape)[:own], shape[:own])
+        if not variables_of(row).isdisjoint(selectors(*node.op.exprs())):
+            return False
+        for access in loads_of(node):
+            if access.source in made:
+                count = row_axes(access.source.shape, rows)
+                if ravel(access.indices[:count], access.source.shape[:count]) != row:
+                    return False
+    return True
+
+
+def sharing_rows(primitives: Sequence[Node], rows: Size) -> Size:
+    """Return how many rows in a run have the same right operand, in every contraction."""
+    runs = [rows]
+    for node in primitives:
+        if isinstance(node.op, Contract):
+            leading = node.output.shape[: row_axes(node.output.shape, rows)]
+            atoms = map(as_atom, dims.indices(leading))
+            used = [axis for axis, atom in enumerate(atoms) if atom in node.op.right.variables]
+            runs.append(dims.product(leading[max(used, default=-1) + 1 :]))
+    return next((run for run in runs if all(other % run == 0 for other in runs)), 1)

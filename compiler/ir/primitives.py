@@ -283,10 +283,11 @@ class Fused(Op):
 
     In an "epilogue" kernel, the first node reduces or contracts, and the others are maps that
     read its results at their own index. In a "rows" kernel, the leading axes of every node make
-    `rows` rows, and row r of a node reads only row r of the others.
+    `rows` rows, and row r of a node reads only row r of the others. A "blocks" kernel is the same,
+    but has contractions among its nodes, whose right operands come from outside.
     """
 
-    kind: Literal["epilogue", "rows"]
+    kind: Literal["epilogue", "rows", "blocks"]
     body: Graph
     rows: Size = 1
 

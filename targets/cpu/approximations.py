@@ -6,12 +6,16 @@ The coefficients are minimax fits, lowest power first.
 import math
 from collections.abc import Callable, Sequence
 
-from onnxc.ir.arithmetic import smaller, where
-from onnxc.ir.dtypes import FLOAT32, INT32
+from onnxc.ir.arithmetic import larger, smaller, where
+from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from onnxc.ir.expr import Expr, apply, const
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
-_LN2_HIGH = 0.693359375  # short enough to multiply exactly
+_WIDE_ROUNDER = 1.5 * 2**52
+_LN2_HIGH = 0.693359375  # the high parts are short enough to multiply exactly
+_PI_HIGH = round(math.pi * 2**24) / 2**24
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_EXP = [1.0, 1.0, 0.499999933, 0.166665191, 0.0416684057, 0.00836889877, 0.0013814222]
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -21,14 +25,17 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def _reduced(x: Expr) -> tuple[Expr, Expr]:
+    """Return a whole power and a small rest, with x == power * log(2) + rest."""
+    power = (x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER
+    return power, x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
+
+
 def exp(x: Expr) -> Expr:
     # Arithmetic that underflows is very slow on some CPUs, and masked attention is full of it.
     vanishes = x < -104.0
-    x = where(vanishes, 0.0, smaller(const(89.0, FLOAT32), x))
-    power = (x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER
-    rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
-    series = [1.0, 1.0, 0.499999933, 0.166665191, 0.0416684057, 0.00836889877, 0.0013814222]
-    return where(vanishes, 0.0, apply("scale", _polynomial(rest, series), power))
+    power, rest = _reduced(where(vanishes, 0.0, smaller(const(89.0, FLOAT32), x)))
+    return where(vanishes, 0.0, apply("scale", _polynomial(rest, _EXP), power))
 
 
 def scale(x: Expr, power: Expr) -> Expr:
@@ -37,6 +44,54 @@ def scale(x: Expr, power: Expr) -> Expr:
     half = whole >> 1
     first, second = ((part + 127 << 23).bitcast(FLOAT32) for part in (half, whole - half))
     return x * first * second
+
+
+def expm1(x: Expr) -> Expr:
+    x = larger(const(-20.0, FLOAT32), smaller(const(89.0, FLOAT32), x))
+    power, rest = _reduced(x)
+    half = apply("scale", const(0.5, FLOAT32), power)  # the whole power of two may overflow
+    series = rest * _polynomial(rest, _EXP[1:])
+    return where(power.equals(0), series, (half * series + (half - 0.5)) * 2)
+
+
+def log(x: Expr) -> Expr:
+    is_tiny = x < 2.0**-126
+    bits = where(is_tiny, x * 2.0**24, x).bitcast(INT32)
+    power = bits - const(math.sqrt(0.5), FLOAT32).bitcast(INT32) >> 23
+    rest = (bits - (power << 23)).bitcast(FLOAT32) - 1
+    series = [-0.499999916, 0.333339502, -0.250017553, 0.199620719, -0.165705078, 0.149179763]
+    curve = rest * rest * _polynomial(rest, [*series, -0.143075264, 0.0873484106])
+    result = (power.cast(FLOAT32) - where(is_tiny, const(24, FLOAT32), 0)) * math.log(2) + (
+        rest + curve
+    )
+    return where(x > 0, where(x < math.inf, result, x), where(x.equals(0), -math.inf, x * math.nan))
+
+
+def log1p(x: Expr) -> Expr:
+    """What the sum loses to rounding comes back through the derivative."""
+    total = x + 1
+    lost = (x - (total - 1)) / total
+    return where(total.equals(1), x, log(total) + where(abs(lost) < 1, lost, 0))
+
+
+def _wave(x: Expr, phase: float) -> Expr:
+    """sin(x + phase * pi). The whole half-turns are taken off in float64."""
+    wide = x.cast(FLOAT64)
+    shifted = (wide * (1 / math.pi) + phase) + _WIDE_ROUNDER
+    turns = (shifted - _WIDE_ROUNDER) - phase
+    rest = (wide - turns * _PI_HIGH - turns * _PI_LOW).cast(FLOAT32)
+    series = [1.0, -0.166666595, 0.00833306539, -0.000198095355, 2.60562299e-06]
+    value = rest * _polynomial(rest * rest, series)
+    value = larger(const(-1.0, FLOAT32), smaller(const(1.0, FLOAT32), value))
+    return (value.bitcast(INT32) ^ shifted.bitcast(INT64).cast(INT32) << 31).bitcast(FLOAT32)
+
+
+def sin(x: Expr) -> Expr:
+    return where(x.equals(0), x, _wave(x, 0.0))
+
+
+def cos(x: Expr) -> Expr:
+    return _wave(x, 0.5)
 
 
 def _sigmoidal(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
@@ -60,5 +115,7 @@ def tanh(x: Expr) -> Expr:
 
 
 APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
-    function.__name__: function for function in (exp, scale, erf, tanh)
+    function.__name__: function for function in (exp, expm1, scale, log, log1p, sin, cos, erf, tanh)
 }
+# From these magnitudes on, a vector goes to the C library.
+LIMITS = {"sin": 2.0**24, "cos": 2.0**24}

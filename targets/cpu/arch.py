@@ -1,6 +1,6 @@
 """The processors that code can be compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -11,6 +11,7 @@ from onnxc.runtime import system
 _V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_DOT_TYPES = {"vnni": "uint8", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,13 @@ def find_arch(name: str | None) -> Arch:
     extensions = [extension for extension in level.extensions if extension in extensions]
     host = llvm.get_process_triple()
     is_host_family = system.platform_of(host).startswith(level.family)
+    dot_types = tuple(_DOT_TYPES[extension] for extension in extensions)
     return Arch(
         "+".join([base, *extensions]),
         host if is_host_family else f"{level.family}-unknown-linux-gnu",
         level.cpu,
         (*level.features, *(level.extensions[extension] for extension in extensions)),
-        level.machine,
+        replace(level.machine, family=level.family, dot_types=dot_types, tiles_blocks=True),
         level.examples + (f" that have {' and '.join(extensions).upper()}" if extensions else ""),
     )
 

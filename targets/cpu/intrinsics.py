@@ -16,7 +16,7 @@ from onnxc.codegen.expressions import RENAMED, type_name
 from onnxc.ir.dtypes import BOOL, INT64, UINT8, DType
 from onnxc.ir.scalar_ops import COMPARISONS, TRANSCENDENTAL
 from onnxc.targets.cpu import tiles
-from onnxc.targets.cpu.memory import Access, first_lanes
+from onnxc.targets.cpu.memory import Access, first_lanes, transposed
 from onnxc.targets.cpu.numba_types import (
     NAMESPACE,
     Buffer,
@@ -152,7 +152,7 @@ _ALL = map(np.dtype, (*"?bBhHiIqQefd", *(getattr(ml_dtypes, name) for name in _N
 DTYPES = {type_name(dtype): np.dtype(dtype.name) for dtype in _ALL}
 for _dtype in DTYPES.values():
     _define_casts(_dtype)
-for _kind in "", "_indexed":
+for _kind in "", "_alternate", "_indexed":
     _define_accesses(
         _kind,
         lambda buffer, at, lanes: _vector(buffer.element, lanes),
@@ -232,32 +232,38 @@ def _pick(site: Site) -> Any:
     return site.widened(1).spread(site.builder.extract_element(*site.arguments))
 
 
-@intrinsic("addresses", lambda buffer, offsets: Vector(INT64, lanes_of(offsets)))
-def _addresses(site: Site) -> Any:
-    return Access(site.vectors, site.arguments[0], None).addresses(site.vector(1, INT64))
+@intrinsic("address", lambda buffer, at: at if isinstance(at, Vector) else types.int64)
+def _address(site: Site) -> Any:
+    addresses = Access(site.vectors, site.arguments[0], None).addresses(site.vector(1, INT64))
+    is_wide = isinstance(site.result, Vector)
+    return addresses if is_wide else site.builder.extract_element(addresses, I32(0))
 
 
-@intrinsic("prefetch", lambda buffer, at: types.none)
-def _prefetch(site: Site) -> None:
-    address = site.builder.gep(site.arguments[0], [site.integer(1)])
-    pointer = site.builder.bitcast(address, I8.as_pointer())
-    site.vectors.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+@intrinsic("transpose", lambda target, source, at, stride, rows, columns: _void(columns))
+def _transpose(site: Site) -> None:
+    """Copy a square of the source, of which `rows` rows and the `columns` lanes exist."""
+    target, source, start, stride, rows, columns = site.arguments
+    builder, vectors = site.builder, site.widened(_count(site.kinds[-1]) or 1)
+    access = Access(vectors, source, columns if isinstance(site.kinds[-1], Vector) else None)
+    last = builder.sub(rows, I64(1))
+    lines = (vectors.call("llvm.smin.i64", I64, I64(n), last) for n in range(vectors.lanes))
+    square = [access.load(builder.add(start, builder.mul(line, stride))) for line in lines]
+    for number, vector in enumerate(transposed(vectors, square)):
+        Access(vectors, target, None).store(I64(number * vectors.lanes), vector)
 
 
 @intrinsic(
     "multiply_tile",
-    lambda name, sums, shape, rows, panel, ahead, resume: (
+    lambda name, sums, table, rows, panel, ahead: (
         types.none if isinstance(name, types.StringLiteral) else None
     ),
 )
 def _multiply_tile(site: Site) -> None:
     """The arguments come in tuples, and `tiles` says what they are."""
     builder, words = site.builder, []
-    for group in site.arguments[1:-1]:
-        count = len(group.type)
-        parts = [builder.extract_value(group, position) for position in range(count)]
+    for group in site.arguments[1:]:
+        parts = [builder.extract_value(group, position) for position in range(len(group.type))]
         if parts[0].type.is_pointer:  # a buffer and an offset
             parts[:2] = [builder.bitcast(builder.gep(parts[0], parts[1:2]), I8.as_pointer())]
         words += parts
-    name = tiles.PREFIX + site.kinds[0].literal_value
-    site.vectors.call(name, ir.VoidType(), *words, site.integer(-1))
+    site.vectors.call(tiles.PREFIX + site.kinds[0].literal_value, ir.VoidType(), *words)

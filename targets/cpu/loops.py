@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import permutations
 
 from onnxc.codegen.expressions import Emitter, Lanes
 from onnxc.codegen.nests import Nest, extent_of
@@ -12,7 +13,7 @@ from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import FLOAT32
-from onnxc.ir.expr import Apply, Expr, subexpressions
+from onnxc.ir.expr import Apply, Expr, Load, Rewriter, load, lookups_in, subexpressions
 from onnxc.ir.indexing import stride_along
 from onnxc.ir.machine import Machine
 from onnxc.ir.primitives import Reduce, accumulator, incoming
@@ -25,20 +26,43 @@ Ranges = Mapping[Index, tuple[Size, Size]]
 
 @dataclass(frozen=True)
 class Plan:
-    """`lanes` steps of the loop `along` run at once. `cycles` is a guess, for 64 points."""
+    """`lanes` steps of the loop `along` run at once. `cycles` is a guess, for 64 points.
+
+    Loads that are contiguous `across` it are fetched in squares, and transposed in registers.
+    """
 
     along: Index | None
     lanes: int
     cycles: int
+    across: Index | None = None
+
+    def step(self, loop: Index) -> int:
+        return self.lanes if loop is self.along or loop is self.across else 1
 
 
 def plan_nest(nest: Nest, machine: Machine) -> Plan:
     candidates = (*nest.axes[::-1], *(() if nest.running else nest.steps[::-1]))
     plans = [_plan(nest, along, machine) for along in (*candidates, None)]
+    for along, across in permutations(() if nest.fold else nest.axes[::-1], 2):
+        if _crosswise(nest, along, across):
+            plans.append(_plan(nest, along, machine, across))
     return min(plans, key=lambda plan: plan.cycles)
 
 
-def _plan(nest: Nest, along: Index | None, machine: Machine) -> Plan:
+def _crosswise(nest: Nest, along: Index, across: Index) -> list[Load]:
+    """Return the unconditional loads that have a stride along one loop, and none across it."""
+    parts = subexpressions(*nest.values)
+    guarded = {a for e in parts if isinstance(e, Apply) and e.op == "guard" for a in e.loads}
+    return [
+        access
+        for access in parts
+        if isinstance(access, Load) and access not in guarded and not lookups_in(*access.indices)
+        if stride_along(access.indices[0], across) == 1
+        if (stride := stride_along(access.indices[0], along)) is not None and typical(stride) > 2
+    ]
+
+
+def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | None = None) -> Plan:
     native = machine.lanes(FLOAT32)
     steps = 1 if nest.running else max(typical(extent_of(nest.steps)), 1)
     inner = _offsets(nest.terms)
@@ -47,29 +71,34 @@ def _plan(nest: Nest, along: Index | None, machine: Machine) -> Plan:
     if along is None:
         return Plan(None, 1, 64 * (work[0] + len(inner)) + 64 * (work[1] + len(outer)) // steps)
 
-    def cost(offset: Size) -> int:
-        stride = stride_along(offset, along)
-        return 3 * native if stride is None else 1 if typical(stride) in (0, 1) else native
+    staged = _offsets(_crosswise(nest, along, across)) if across else []
+
+    def cost(offset: Size) -> float:
+        if across and offset in staged:
+            return native / 3 * max(native / max(typical(across.extent), 1), 1)
+        if (stride := stride_along(offset, along)) is None:
+            return 3 * native
+        return {0: 1, 1: 1, 2: 3}.get(typical(stride), native)
 
     extent = max(typical(along.extent), 1)
     is_regular = all(cost(offset) == 1 for offset in (*inner, *outer))
     # Several registers at once hide the latency of an accumulator, and share index arithmetic.
     widest = native * (1 if not is_regular else 4 if nest.fold or sum(work) < 12 else 2)
-    lanes = _lane_count(along.extent, native, widest)
+    lanes = native if across else _lane_count(along.extent, native, widest)
     waste = -(-extent // native) * 64 / extent
     cycles = (work[0] + sum(map(cost, inner))) * waste
     if along in nest.steps:  # the lanes must be combined, and the rest is scalar
         cycles += 64 * (work[1] + len(outer) + (8 if _simple_op(nest) else 4 * native)) / steps
     else:
         cycles += (work[1] + sum(map(cost, outer))) * waste / steps
-    return Plan(along, lanes, max(round(cycles), 1))
+    return Plan(along, lanes, max(round(cycles), 1), across)
 
 
 def _lane_count(extent: Size, native: int, widest: int) -> int:
     if isinstance(extent, int) and extent <= native:
         return max(1 << (extent - 1).bit_length(), 2)
     for lanes in range(widest, native, -native):
-        is_long = isinstance(extent, int) and extent > 8 * lanes
+        is_long = extent > 5 * lanes if isinstance(extent, int) else lanes == 2 * native
         if lanes.bit_count() == 1 and (extent % lanes == 0 or is_long):
             return lanes
     return native
@@ -99,15 +128,17 @@ def cycles_of(nest: Nest, plan: Plan) -> Size:
 
 def write_tasks(source: Source, nest: Nest, plan: Plan) -> Size:
     """Write the nest with its outer loops as tasks, and return how many there are."""
-    axes = _innermost(nest.axes, plan.along)
+    axes = _innermost(nest.axes, plan)
     if not axes:
         write_nest(source, nest, plan)
         return 1
-    cut, inner = len(axes) - 1, max(typical(extent_of(nest.steps)), 1)
-    while cut and inner * typical(axes[cut].extent) <= _TASK_ELEMENTS:
+    cut, inner = len(axes) - 1, max(typical(extent_of(nest.steps)), 1) * len(nest.stores)
+    while cut and (
+        inner * typical(axes[cut].extent) <= _TASK_ELEMENTS or plan.across in axes[:cut]
+    ):
         inner, cut = inner * max(typical(axes[cut].extent), 1), cut - 1
     outer, blocked = axes[:cut], axes[cut]
-    length = dims.round_up(-(-_TASK_ELEMENTS // inner), plan.lanes if blocked is plan.along else 1)
+    length = dims.round_up(-(-_TASK_ELEMENTS // inner), plan.step(blocked))
     if length == 1:
         with source.tasks(*(axis.dim for axis in axes[: cut + 1])):
             _write(source, nest, plan, axes[cut + 1 :], {})
@@ -121,11 +152,11 @@ def write_tasks(source: Source, nest: Nest, plan: Plan) -> Size:
 
 
 def write_nest(source: Source, nest: Nest, plan: Plan) -> None:
-    _write(source, nest, plan, _innermost(nest.axes, plan.along), {})
+    _write(source, nest, plan, _innermost(nest.axes, plan), {})
 
 
-def _innermost(loops: tuple[Index, ...], along: Index | None) -> tuple[Index, ...]:
-    return tuple(sorted(loops, key=lambda loop: loop is along))
+def _innermost(loops: tuple[Index, ...], plan: Plan) -> tuple[Index, ...]:
+    return tuple(sorted(loops, key=lambda loop: (loop is plan.along, loop is plan.across)))
 
 
 @contextmanager
@@ -136,30 +167,57 @@ def open_loops(
         stack.enter_context(source.scope())
         for loop in loops:
             start, stop = ranges.get(loop, (0, loop.extent))
-            if loop is not plan.along:
+            if plan.step(loop) == 1:
                 stack.enter_context(source.loop(loop.dim, *([] if start == 0 else [start]), stop))
                 continue
             stack.enter_context(source.loop(loop.dim, start, stop, plan.lanes))
-            lanes = Lanes(loop, plan.lanes)
-            if loop.extent % plan.lanes != 0:
-                left = source.size(loop.extent - loop.dim)
-                mask = source.assign("live", f"first_lanes({left}, {plan.lanes})")
-                lanes = Lanes(loop, plan.lanes, mask)
+            if loop is plan.along:
+                lanes = Lanes(loop, plan.lanes, _mask(source, loop, plan.lanes))
         yield lanes
+
+
+def _mask(source: Source, loop: Index, lanes: int) -> str | None:
+    if loop.extent % lanes == 0:
+        return None
+    return source.assign("live", f"first_lanes({source.size(loop.extent - loop.dim)}, {lanes})")
+
+
+def _write_square(source: Source, nest: Nest, across: Index, lanes: Lanes) -> None:
+    along, count = lanes.variable, lanes.count
+
+    def left(loop: Index) -> Size:
+        return count if loop.extent % count == 0 else dims.minimum(loop.extent - loop.dim, count)
+
+    corner, columns = source.let("corner", along.dim), _mask(source, across, count) or count
+    line = Index("line", source.let("lines", left(across)))
+    squares: dict[Expr, Expr] = {}
+    for access in _crosswise(nest, along, across):
+        square, [offset] = source.scratch("square", access.dtype, count * count), access.indices
+        stride = stride_along(offset, along)
+        assert stride is not None
+        sizes = map(source.size, (offset, stride, left(along)))
+        buffers = map(source.buffer, (square, access.source))
+        source.line(f"transpose({', '.join([*buffers, *sizes])}, {columns})")
+        squares[access] = load(square, [line.dim * count + along.dim - corner])
+    with source.loop(line.dim):
+        rewrite = Rewriter({across: across.dim + line.dim}, replaced=squares)
+        Emitter(source, lanes).store(nest.rewritten(rewrite).stores)
 
 
 def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges: Ranges) -> None:
     with open_loops(source, axes, plan, ranges) as lanes:
         if reduction := nest.reduction:
             _accumulate(source, nest, reduction, plan, lanes)
-        if not nest.running:
+        if plan.across and lanes:
+            _write_square(source, nest, plan.across, lanes)
+        elif not nest.running:
             Emitter(source, lanes).store(nest.stores)
 
 
 def _accumulate(source: Source, nest: Nest, op: Reduce, plan: Plan, outer: Lanes | None) -> None:
     is_split = plan.along in nest.steps  # each lane then has a part of the same total
     totals = _start(source, op, plan.lanes, "part" if is_split else "total")
-    with open_loops(source, _innermost(nest.steps, plan.along), plan, {}, outer) as lanes:
+    with open_loops(source, _innermost(nest.steps, plan), plan, {}, outer) as lanes:
         terms = Emitter(source, lanes).values(op.terms)
         _combine(source, op, totals, terms, lanes.mask if lanes and is_split else None)
         if nest.running:

@@ -36,10 +36,30 @@ class Access:
 
         self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
 
+    def load_alternate(self, offset: Any) -> Any:
+        """Load every other element, from two vectors that end with the last one needed."""
+        vectors, lanes = self._vectors, self._vectors.lanes
+        offsets = offset, self._builder.add(offset, I64(lanes - 1))
+        order = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
+
+        def from_halves(*masks: Any) -> Any:
+            low, high = (Access(vectors, self._base, m).load(at) for m, at in zip(masks, offsets))
+            return vectors.shuffle(low, high, order)
+
+        def masked() -> Any:
+            owners = [order.index(n) if n in order else lanes for n in range(2 * lanes)]
+            halves, none = (owners[:lanes], owners[lanes:]), self._mask.type(None)
+            return from_halves(*(vectors.shuffle(self._mask, none, half) for half in halves))
+
+        return self._by_mask(lambda: from_halves(None, None), masked, is_free=False)
+
+    def store_alternate(self, offset: Any, value: Any) -> None:
+        self.store_strided(offset, I64(2), value)
+
     def load_strided(self, offset: Any, stride: Any) -> Any:
         """A broadcast that is decided at run time usually turns out to have a stride of 1."""
         builder = self._builder
-        return self._either(
+        return self._vectors.either(
             builder.icmp_signed("==", stride, I64(1)),
             lambda: self.load(offset),
             lambda: self._gather(*self._steps(offset, stride)),
@@ -111,20 +131,21 @@ class Access:
             return whole()
         if is_free and self._vectors.arch.machine.has_masks:
             return masked()
-        return self._either(self._vectors.all(self._mask), whole, masked)
+        return self._vectors.either(self._vectors.all(self._mask), whole, masked)
 
-    def _either(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        builder, results = self._builder, []
-        with builder.if_else(condition, likely=True) as arms:
-            for arm, emit in zip(arms, (then, otherwise)):
-                with arm:
-                    results.append((emit(), builder.block))
-        if results[1][0] is None:
-            return None
-        result = builder.phi(self._kind)
-        for value, block in results:
-            result.add_incoming(value, block)
-        return result
+
+def transposed(vectors: Vectors, rows: list[Any]) -> list[Any]:
+    """Swap the off-diagonal blocks of each size in turn."""
+    lanes, size = vectors.lanes, 1
+    while size < lanes:
+        low = [lane + (lanes - size) * bool(lane & size) for lane in range(lanes)]
+        orders = low, [lane + size for lane in low]
+        rows = [
+            vectors.shuffle(rows[n & ~size], rows[n | size], orders[bool(n & size)])
+            for n in range(lanes)
+        ]
+        size *= 2
+    return rows
 
 
 def first_lanes(vectors: Vectors, count: Any) -> Any:

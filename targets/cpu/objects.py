@@ -55,7 +55,7 @@ class Compiler:
         if optimize:
             options = llvm.create_pipeline_tuning_options(speed_level=2)
             options.loop_vectorization = options.slp_vectorization = False  # kernels do their own
-            options.loop_unrolling = options.loop_interleaving = False
+            options.loop_interleaving = False
             passes = llvm.create_pass_builder(machine, options)
             passes.getModulePassManager().run(module, passes)
         return machine, module

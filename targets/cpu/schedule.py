@@ -1,24 +1,24 @@
 """Write the kernel of a node."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from onnxc.codegen.expressions import Emitter
 from onnxc.codegen.kernel import Kernel
 from onnxc.codegen.nests import Nest, Store, kernel_name, nest_of
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
-from onnxc.ir.dims import Shape, Size
-from onnxc.ir.expr import Const, Expr, Rewriter, binding, load
+from onnxc.ir.dims import Size
+from onnxc.ir.expr import Const, Rewriter, load
 from onnxc.ir.graph import Node
-from onnxc.ir.indexing import loop_variables, own_offset, ravel, stride_along, unravel
+from onnxc.ir.indexing import loop_variables, own_offset, ravel, stride_along
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import members, row_axes
 from onnxc.ir.primitives import Fused, Scatter, Sort, accumulator, incoming
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import Plan, cycles_of, open_loops, plan_nest, write_nest, write_tasks
-from onnxc.targets.cpu.products import ProductWriter, as_product
+from onnxc.targets.cpu.products import as_product
+from onnxc.targets.cpu.rows import write_blocks, write_rows
 from onnxc.targets.cpu.sorting import write_sort
+from onnxc.targets.cpu.tiling import ProductWriter
 
 
 def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) -> Kernel:
@@ -28,7 +28,9 @@ def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) ->
     elif isinstance(node.op, Sort):
         tasks, cycles = write_sort(source, node.op, node.outputs, machine)
     elif isinstance(node.op, Fused) and node.op.kind == "rows":
-        tasks, cycles = _rows(source, node.op, machine)
+        tasks, cycles = write_rows(source, node.op, machine)
+    elif isinstance(node.op, Fused) and node.op.kind == "blocks":
+        tasks, cycles = write_blocks(source, node.op, machine)
     else:
         tasks, cycles = _nest(source, nest_of(node, source.flatten), machine)
     return source.finish(kernel_name(node), tasks, cycles)
@@ -36,45 +38,11 @@ def schedule(node: Node, overwrites: Mapping[Value, Value], machine: Machine) ->
 
 def _nest(source: Source, nest: Nest, machine: Machine) -> tuple[Size, Size]:
     if product := as_product(nest, machine):
-        writer = ProductWriter(source, product, machine)
+        writer = ProductWriter(source, product)
         return writer.write_tasks(), writer.cycles
-    nest = nest.simplified()
+    nest = nest.simplified().unrolled()
     plan = plan_nest(nest, machine)
     return write_tasks(source, nest, plan), cycles_of(nest, plan)
-
-
-def _rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
-    """A task takes one row through all the nodes. What only they read stays in scratch memory."""
-    row = dims.index("row", op.rows)
-    inner: dict[Value, Value] = {}
-    for value in op.body.producers:
-        if value not in op.body.outputs:
-            size = dims.product(value.shape[row_axes(value.shape, op.rows) :])
-            inner[source.flatten.twin(value)] = source.scratch("kept", value.dtype, size)
-
-    def relocated(buffer: Value, offset: Size) -> tuple[Value, Size]:
-        if buffer not in inner:
-            return buffer, offset
-        return inner[buffer], dims.recombined(offset - row * inner[buffer].size)
-
-    def on_load(buffer: Value, at: Shape) -> Expr:
-        buffer, offset = relocated(buffer, at[0])
-        return load(buffer, [offset])
-
-    cycles: Size = 0
-    with source.tasks(row):
-        for node in op.body:
-            shape = members(node)[0].outputs[0].shape
-            leading = shape[: row_axes(shape, op.rows)]
-            nest = nest_of(node, source.flatten)
-            nest = nest.fixing(binding(dims.indices(leading), unravel(row, leading)))
-            nest = nest.rewritten(Rewriter(on_load=on_load))
-            stores = (Store(*relocated(s.buffer, s.offset), s.value) for s in nest.stores)
-            nest = replace(nest, stores=tuple(stores)).simplified()
-            plan = plan_nest(nest, machine)
-            write_nest(source, nest, plan)
-            cycles += cycles_of(nest, plan) + 10
-    return op.rows, op.rows * cycles
 
 
 def _scatter(source: Source, op: Scatter, output: Value, machine: Machine) -> tuple[Size, Size]:

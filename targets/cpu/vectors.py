@@ -15,7 +15,7 @@ from onnxc.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_fl
 from onnxc.ir.expr import Apply, Const, Expr, parameter, subexpressions
 from onnxc.ir.narrow import expanded_cast, is_native
 from onnxc.ir.scalar_ops import COMPARISONS, TRANSCENDENTAL
-from onnxc.targets.cpu.approximations import APPROXIMATIONS
+from onnxc.targets.cpu.approximations import APPROXIMATIONS, LIMITS
 from onnxc.targets.cpu.arch import Arch
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -86,6 +86,20 @@ class Vectors:
         bits = ir.IntType(mask.type.count)
         return self.builder.icmp_unsigned("==", self.builder.bitcast(mask, bits), bits(-1))
 
+    def either(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """Branch, usually to `then`, and return the arms' vector if they have one."""
+        builder, results = self.builder, []
+        with builder.if_else(condition, likely=True) as arms:
+            for arm, emit in zip(arms, (then, otherwise)):
+                with arm:
+                    results.append((emit(), builder.block))
+        if results[1][0] is None:
+            return None
+        result = builder.phi(results[1][0].type)
+        for value, block in results:
+            result.add_incoming(value, block)
+        return result
+
     def apply(self, op: str, dtype: DType, *operands: Any) -> Any:
         """`dtype` is that of the operands, apart from a condition."""
         if op == "select":
@@ -110,9 +124,21 @@ class Vectors:
             return self.intrinsic(_FLOAT_INTRINSICS[op], *operands)
         if op == "scale" and "avx512f" in self.arch.features and self.lanes % 16 == 0:
             return self._scale_by_instruction(*operands)
-        if dtype == FLOAT32 and op in APPROXIMATIONS:
-            return self._evaluate(*_traced(APPROXIMATIONS[op], len(operands)), operands)
+        if dtype != FLOAT32 or op not in APPROXIMATIONS:
+            return self._from_library(op, dtype, *operands)
+        traced = _traced(APPROXIMATIONS[op], len(operands))
+        if op not in LIMITS:
+            return self._evaluate(*traced, operands)
+        limit = self.constant(ir.FloatType(), LIMITS[op])
+        return self.either(
+            self.all(builder.fcmp_ordered("<", self.intrinsic("fabs", *operands), limit)),
+            lambda: self._evaluate(*traced, operands),
+            lambda: self._from_library(op, dtype, *operands),
+        )
+
+    def _from_library(self, op: str, dtype: DType, *operands: Any) -> Any:
         assert op in TRANSCENDENTAL, op
+        builder = self.builder
         name, result = op + "f" * (dtype == FLOAT32), operands[0]
         for lane in map(I32, range(self.lanes)):
             scalars = [builder.extract_element(operand, lane) for operand in operands]

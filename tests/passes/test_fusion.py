@@ -25,7 +25,7 @@ def test_conv_batch_norm_residual_and_relu_are_one_kernel():
 
 
 def test_a_convnet_keeps_one_layout():
-    kernels = steps(networks.convnet())
+    kernels = steps(networks.convnet(), disable=["use-winograd"])
     copies = [kernel for kernel in kernels if " = map " in kernel.splitlines()[0]]
     assert len(copies) == 1 and "%x[" in copies[0]
     [block] = [kernel for kernel in kernels if "[3, 3, 20]" in kernel]

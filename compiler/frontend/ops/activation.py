@@ -155,7 +155,7 @@ def named_activations(
 @operator("Softmax", since=13, widen=True)
 def softmax(x: Tensor, *, axis: int) -> Tensor:
     weights = exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
+    return weights * (1 / weights.sum(axis, keepdims=True))
 
 
 @operator("LogSoftmax", since=13, widen=True)

@@ -94,7 +94,7 @@ def masked_softmax(scores: Tensor, sink: Tensor | None = None) -> Tensor:
     weights = exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     total = total if sink is None else total + exp(sink - peak)
-    return weights / where(total.equals(0), 1, total)
+    return weights * (1 / where(total.equals(0), 1, total))
 
 
 def _at_precision(scores: Tensor, precision: int | None) -> Tensor:

@@ -1,0 +1,158 @@
+"""The schedule of nodes that are fused by rows. What only they read stays in scratch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from onnxc.codegen.nests import Nest, Store, extent_of, nest_of
+from onnxc.codegen.source import Source
+from onnxc.ir import dims
+from onnxc.ir.dims import Index, Shape, Size
+from onnxc.ir.expr import Expr, Rewriter, binding, load
+from onnxc.ir.graph import Node
+from onnxc.ir.indexing import loop_variables, unravel
+from onnxc.ir.machine import Machine
+from onnxc.ir.patterns import members, row_axes, sharing_rows
+from onnxc.ir.primitives import Contract, Fused
+from onnxc.ir.values import Value
+from onnxc.targets.cpu.loops import cycles_of, plan_nest, write_nest
+from onnxc.targets.cpu.products import as_product
+from onnxc.targets.cpu.tiling import ProductWriter, block_size
+
+_TALLEST_BLOCK = 96
+
+# For a flat value: its scratch buffer, and which of the value's elements that starts with.
+Homes = dict[Value, tuple[Value, Size]]
+
+
+def write_rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
+    """A task takes one row through all the nodes. Return the number of tasks, and their cycles."""
+    row, homes = dims.index("row", op.rows), Homes()
+    for value in _inner_values(op):
+        size = _row_size(value, op.rows)
+        homes[source.flatten.twin(value)] = source.scratch("kept", value.dtype, size), row * size
+    with source.tasks(row):
+        nests = [_relocated(_at_row(source, node, op.rows, row), homes) for node in op.body]
+        return op.rows, op.rows * _write_in_turn(source, nests, machine)
+
+
+def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
+    """A task takes a block of rows through all the nodes, so that products can use tiles."""
+    runs = [list(run) for _, run in groupby(op.body, lambda node: _contracts(node) and node)]
+    lasting = [
+        value
+        for value in _inner_values(op)
+        if not any({op.body.producers[value], *op.body.readers(value)} <= set(run) for run in runs)
+    ]
+    length = sharing_rows([member for node in op.body for member in members(node)], op.rows)
+    groups = op.rows // length
+    size = _block_size(op, lasting, length, groups, machine)
+    blocks = dims.ceil_div(length, size)
+    group, number = dims.index("group", groups), dims.index("block", blocks)
+    cycles: Size = 0
+    with source.tasks(group, number):
+        top = source.let("top", number * size)
+        row = Index("row", source.let("count", dims.minimum(size, length - top)))
+        homes, heirs = Homes(), _heirs(op, runs, lasting)
+        for value in _inner_values(op):
+            width, lasts = _row_size(value, op.rows), value in lasting
+            if value in heirs:
+                kept, _ = homes[source.flatten.twin(heirs[value])]
+            else:
+                kept = source.scratch("kept", value.dtype, width * (size if lasts else 1))
+            first = group * length + top + (0 if lasts else row.dim)
+            homes[source.flatten.twin(value)] = kept, first * width
+        place = Index("place", length)  # unlike top + row, it is known to stay in its group
+        for run in runs:
+            nests = (_at_row(source, n, op.rows, group * length + place.dim) for n in run)
+            moved = [
+                _relocated(n.rewritten(Rewriter({place: top + row.dim})), homes) for n in nests
+            ]
+            whole = replace(moved[0], axes=(row, *moved[0].axes))
+            if product := as_product(whole, machine):
+                ProductWriter(source, product).write_block(size, length, group)
+                cycles += extent_of(moved[0].axes) * extent_of(whole.steps) // product.tile.lanes
+            else:
+                with source.loop(row.dim):
+                    cycles += _write_in_turn(source, moved, machine)
+    return groups * blocks, op.rows * cycles
+
+
+def _heirs(op: Fused, runs: Sequence[list[Node]], lasting: Sequence[Value]) -> dict[Value, Value]:
+    """Within a run, a row can take the place of one that the nodes before it are done with."""
+    heirs: dict[Value, Value] = {}
+    for run in runs:
+        spare: list[Value] = []
+        for node in run:
+            for value in (value for value in node.outputs if value in lasting):
+                alike = (v for v in spare if (v.dtype, v.size) == (value.dtype, value.size))
+                if old := next(alike, None):
+                    spare.remove(old)
+                    heirs[value] = old
+            spare += (v for v in node.inputs if v in lasting and op.body.readers(v)[-1] is node)
+    return heirs
+
+
+def _contracts(node: Node) -> bool:
+    return isinstance(members(node)[0].op, Contract)
+
+
+def _block_size(
+    op: Fused, lasting: Sequence[Value], length: Size, groups: Size, machine: Machine
+) -> Size:
+    """Whole tiles of every product, and few enough that the block leaves room for the panels."""
+    results = (members(node)[0].output for node in op.body if _contracts(node))
+    heights = (
+        machine.tile_height(machine.panel_width(columns.extent, value.dtype), value.dtype)
+        for value in results
+        for columns in loop_variables(dims.indices(value.shape))[-1:]
+    )
+    unit = math.lcm(*heights)
+    row_bytes = sum(_row_size(value, op.rows) * value.dtype.itemsize for value in lasting)
+    units = dims.clamp(
+        machine.cache_bytes // 4 // (row_bytes * unit + 1), 1, _TALLEST_BLOCK // unit
+    )
+    return block_size(length, dims.maximum(units, 1) * unit, unit, groups)
+
+
+def _inner_values(op: Fused) -> list[Value]:
+    return [value for value in op.body.producers if value not in op.body.outputs]
+
+
+def _row_size(value: Value, rows: Size) -> Size:
+    return dims.product(value.shape[row_axes(value.shape, rows) :])
+
+
+def _at_row(source: Source, node: Node, rows: Size, row: Size) -> Nest:
+    shape = members(node)[0].outputs[0].shape
+    leading = shape[: row_axes(shape, rows)]
+    return nest_of(node, source.flatten).fixing(
+        binding(dims.indices(leading), unravel(row, leading))
+    )
+
+
+def _relocated(nest: Nest, homes: Homes) -> Nest:
+    def moved(buffer: Value, offset: Size) -> tuple[Value, Size]:
+        home, start = homes.get(buffer, (buffer, 0))
+        return home, dims.recombined(offset - start)
+
+    def on_load(buffer: Value, at: Shape) -> Expr:
+        buffer, offset = moved(buffer, at[0])
+        return load(buffer, [offset])
+
+    nest = nest.rewritten(Rewriter(on_load=on_load))
+    return replace(
+        nest, stores=tuple(Store(*moved(s.buffer, s.offset), s.value) for s in nest.stores)
+    )
+
+
+def _write_in_turn(source: Source, nests: Sequence[Nest], machine: Machine) -> Size:
+    cycles: Size = 0
+    for nest in (nest.simplified().unrolled() for nest in nests):
+        plan = plan_nest(nest, machine)
+        write_nest(source, nest, plan)
+        cycles += cycles_of(nest, plan) + 10
+    return cycles
