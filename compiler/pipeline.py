@@ -160,7 +160,6 @@ def build(
 ) -> Build:
     cache = Cache()
     target = _target(options, cache)
-    arch = target.arch
     passes = selected_passes(options.opt_level, options.disable_passes)
     progress("import", 0, len(passes) + 1)
     start = time.perf_counter()
@@ -179,7 +178,7 @@ def build(
     for entry in passes:
         progress(entry.name, len(stages), len(passes) + 1)
         start = time.perf_counter()
-        reach(entry.name, entry(stages[-1].graph, arch.machine), start)
+        reach(entry.name, entry(stages[-1].graph, target.arch.machine), start)
 
     progress("kernels", 0, 1)
     shapes = [entry.shape for entry in imported.inputs]
@@ -192,7 +191,7 @@ def build(
         cache.trim()
     notes = _notes(model, imported, stages[-1].graph)
     artifact = _artifact(imported, target, program, objects, notes)
-    return Build(imported, stages, arch, program, artifact, cache.misses)
+    return Build(imported, stages, target.arch, program, artifact, cache.misses)
 
 
 def _target(options: Options, cache: Cache) -> Target:

@@ -18,6 +18,7 @@ from onnxc.ir.values import Value
 from onnxc.passes.inline_maps import inlined
 
 _SHORTEST_DEPTH = 16  # below this, moving from tap to tap costs more than the arithmetic
+_MOST_TAPS_IN_PLANES = 9  # each needs a mask there
 
 
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:
@@ -59,7 +60,8 @@ def _suits_planes(node: Node, machine: Machine) -> bool:
         return False
     is_long = typical(axes[-1].extent) >= machine.lanes(left.dtype)
     is_dense = stride_along(offset_of(padded.access), axes[-1]) in (1, 2)
-    return is_long and is_dense and axes[-1] not in right.variables
+    is_small = typical(dims.product(node.op.sizes())) <= _MOST_TAPS_IN_PLANES
+    return is_long and is_dense and is_small and axes[-1] not in right.variables
 
 
 def _changes_memory(order: Sequence[int], shape: Shape) -> bool:

@@ -20,11 +20,11 @@ def fuse_blocks(graph: Graph, machine: Machine) -> Graph:
     grouping = Grouping(graph)
     for node in graph:
         joined: list[Group] = []
-        for group in grouping.feeding(node) if _is_candidate(node, machine) else ():
-            if not _is_candidate(group.nodes[0], machine):
+        for group in grouping.feeding(node) if _is_candidate(node) else ():
+            if not _is_candidate(group.nodes[0]):
                 continue
             nodes = [*(member for other in (*joined, group) for member in other.nodes), node]
-            if not (reason := _obstacle(group, nodes, machine)):
+            if not (reason := _obstacle(graph, group, nodes, machine)):
                 joined.append(group)
             elif _contractions(nodes):
                 grouping.refuse(group, node, reason)
@@ -51,23 +51,30 @@ def _weight_bytes(nodes: Sequence[Node]) -> int:
     return sum(typical(access.source.nbytes) for right in weights for access in right.loads)
 
 
-def _is_candidate(node: Node, machine: Machine) -> bool:
-    """Every block reads all the weights, which pays only if it spares a large tensor a trip."""
-    if not all(isinstance(member.op, Map | Reduce | Contract) for member in members(node)):
-        return False
-    tensors = (v for v in (*node.inputs, *node.outputs) if v.data is None)
-    per_item = (typical(dims.product(v.shape[1:])) * v.dtype.itemsize for v in tensors)
-    return not _weight_bytes([node]) or max(per_item, default=0) >= machine.cache_bytes // 5
+def _is_candidate(node: Node) -> bool:
+    return all(isinstance(member.op, Map | Reduce | Contract) for member in members(node))
 
 
-def _obstacle(group: Group, nodes: Sequence[Node], machine: Machine) -> str | None:
-    if len(_primitives(nodes)) > _MOST_PRIMITIVES:
-        return "the kernel would be too large"
+def _obstacle(graph: Graph, group: Group, nodes: Sequence[Node], machine: Machine) -> str | None:
     if _weight_bytes(nodes) > machine.cache_bytes * 5 // 8:
         return "the weights would not stay in the cache"
+    if _weight_bytes(nodes) and not _spares_memory(graph, group, nodes[-1], machine):
+        return "no large tensor would be spared its trip to memory"
+    if len(_primitives(nodes)) > _MOST_PRIMITIVES:
+        return "the kernel would be too large"
     if _common_rows(nodes, machine) is None:
         return "they have no blocks of rows in common that fit the cache"
     return None if group.is_open else "another node needs the result first"
+
+
+def _spares_memory(graph: Graph, group: Group, node: Node, machine: Machine) -> bool:
+    """Every block reads all the weights, which pays only if a large tensor never leaves it."""
+    passed = [value for value in node.inputs if graph.producers.get(value) in group.nodes]
+    return all(
+        typical(dims.product(value.shape[1:])) * value.dtype.itemsize >= machine.cache_bytes // 5
+        and graph.readers(value) == [node]
+        for value in passed
+    )
 
 
 def _common_rows(nodes: Sequence[Node], machine: Machine) -> Size | None:

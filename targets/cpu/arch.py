@@ -1,5 +1,6 @@
 """The processors that code can be compiled for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
@@ -12,6 +13,7 @@ _V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _DOT_TYPES = {"vnni": "uint8", "bf16": "bfloat16"}
+_INSTRUCTIONS = {"vnni": "vpdpbusd", "bf16": "dpbf16ps"}
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,18 @@ def find_arch(name: str | None) -> Arch:
     )
 
 
+def without_unused_extensions(arch: Arch, libraries: Iterable[str]) -> Arch:
+    """Return the least architecture that runs the same code. Only tiles use the extensions."""
+    base, *extensions = arch.name.split("+")
+    code = "".join(libraries)
+    return find_arch("+".join([base, *(e for e in extensions if _INSTRUCTIONS[e] in code)]))
+
+
 def _host_name() -> str:
     features = system.host_features()
     for name, level in _LEVELS.items():
         if system.host_platform().startswith(level.family) and features >= set(level.features):
-            return name
+            return "+".join(
+                [name, *(e for e, needs in level.extensions.items() if needs in features)]
+            )
     raise TargetError(f"this {system.host_platform()} CPU is not supported: give another arch")

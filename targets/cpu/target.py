@@ -8,7 +8,7 @@ from onnxc.codegen.host import HostProgram
 from onnxc.codegen.kernel import Function
 from onnxc.ir.dims import Shape
 from onnxc.ir.graph import Graph
-from onnxc.targets.cpu.arch import find_arch
+from onnxc.targets.cpu.arch import find_arch, without_unused_extensions
 from onnxc.targets.cpu.objects import Compiler
 from onnxc.targets.cpu.schedule import schedule
 
@@ -18,21 +18,26 @@ class CpuTarget:
 
     def __init__(self, arch: str | None, cache: Cache) -> None:
         self.arch = self.host_arch = find_arch(arch)
-        self._compiler = Compiler(self.arch, cache)
+        self._is_detected, self._cache = arch is None, cache
+
+    @property
+    def _compiler(self) -> Compiler:
+        return Compiler(self.arch, self._cache)
 
     def program(self, graph: Graph, shapes: Sequence[Shape]) -> HostProgram:
-        return HostProgram(graph, shapes, partial(schedule, machine=self.arch.machine))
+        """This also drops from `arch` those of the host's extensions that the code does not use."""
+        program = HostProgram(graph, shapes, partial(schedule, machine=self.arch.machine))
+        if self._is_detected:
+            self.arch = self.host_arch = without_unused_extensions(self.arch, _libraries(program))
+        return program
 
     def jobs(self, program: HostProgram) -> list[Callable[[], bytes]]:
         """Return what makes each of the artifact's objects."""
-        compiler, functions = (
-            self._compiler,
-            dict.fromkeys(s.kernel.function for s in program.steps),
-        )
-        libraries = dict.fromkeys(name for function in functions for name in function.libraries)
+        compiler = self._compiler
+        functions = dict.fromkeys(step.kernel.function for step in program.steps)
         return [
             *(partial(compiler.kernel, function) for function in functions),
-            *(partial(compiler.module, library, optimize=True) for library in libraries),
+            *(partial(compiler.module, library, optimize=True) for library in _libraries(program)),
             partial(compiler.module, program.source, optimize=False),
         ]
 
@@ -42,3 +47,8 @@ class CpuTarget:
     def listings(self, function: Function) -> dict[str, str]:
         """Return a kernel's code at each later stage, by file extension."""
         return dict(zip(("ll", "s"), self._compiler.listings(self._compiler.lowered(function))))
+
+
+def _libraries(program: HostProgram) -> list[str]:
+    functions = (step.kernel.function for step in program.steps)
+    return list(dict.fromkeys(library for function in functions for library in function.libraries))

@@ -54,7 +54,7 @@ def find_arch(target: str, name: str | None) -> Arch:
         capabilities = tuple(sorted(known[part] for part in names))
     else:
         raise TargetError(f"unknown arch {name!r}: join any of {', '.join(known)} with commas")
-    host = cpu.find_arch(None)
+    host = cpu.without_unused_extensions(cpu.find_arch(None), [])
     if not is_emulated and host.triple.startswith("x86_64"):
         host = cpu.find_arch("x86-64-v2")  # it only counts, so it may as well run anywhere
     return Arch(capabilities, host, is_emulated)

@@ -148,3 +148,19 @@ def test_folding_keeps_broadcasts_and_narrow_weights_small():
     stored = [value.data for value in optimized(model).captures]
     assert sum(data.nbytes for data in stored) == 64 * 64 * 2
     check(model, {"x": floats(2, 64)})
+
+
+def test_a_quotient_stays_exact_unless_it_only_feeds_an_approximation():
+    model = parse(
+        """(float[n] x) => (float[n] whole, float[n] smooth) {
+            ratio = Div(x, divisor)
+            whole = Floor(ratio)
+            scaled = Div(x, other)
+            smooth = Erf(scaled)
+        }""",
+        divisor=np.float32(41),
+        other=np.float32(5),
+    )
+    text = "".join(steps(model))
+    assert "/ 41.0" in text and "* 0.2" in text
+    check(model, {"x": np.arange(100, dtype=np.float32) * 41})

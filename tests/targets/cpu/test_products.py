@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from compiling import ARCHS, check
+from compiling import ARCHS, check, steps
 from networks import weights
 from support import floats, parse
 
@@ -59,3 +59,43 @@ def test_convolutions(name, arch):
     )
     feeds = ({"x": floats(n, channels, h, w)} for n, h, w in [(1, 3, 3), (2, 11, 18)])
     check(model, *feeds, arch=arch, threads=2)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("channels", "size", "pads", "places"),
+    [(32, (30, 27), 1, "6, 6"), (64, (56, 56), 0, "6, 6"), (256, (13, 14), 1, "4, 4")],
+)
+def test_winograd(channels, size, pads, places, arch):
+    model = parse(
+        f"""(float[n, {channels}, {size[0]}, {size[1]}] x) => (float[] y) {{
+            inner = Conv<pads={[pads] * 4}>(x, k, b)
+            y = Relu(inner)
+        }}""",
+        k=weights(channels, channels, 3, 3),
+        b=floats(channels),
+    )
+    assert f"{places}, {channels}] = contract" in "".join(steps(model))
+    check(model, *({"x": floats(n, channels, *size)} for n in (1, 3)), arch=arch, threads=2)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_attention_never_stores_its_scores(arch):
+    model = parse(
+        """(float[2, 3, s, 24] q, float[2, 3, t, 24] k, float[2, 3, t, 40] v) => (float[] y) {
+            keys = Transpose<perm=[0, 1, 3, 2]>(k)
+            scores = MatMul(q, keys)
+            scaled = Div(scores, scale)
+            shares = Softmax(scaled)
+            y = MatMul(shares, v)
+        }""",
+        scale=np.float32(24**0.5),
+    )
+    [kernel] = steps(model)
+    assert kernel.startswith("%y: f32[2, 3, n0, 40] = fused blocks")
+    feeds = [
+        {"q": floats(2, 3, s, 24), "k": floats(2, 3, t, 24, seed=1), "v": floats(2, 3, t, 40)}
+        for s, t in [(1, 1), (1, 70), (2, 5), (25, 129), (200, 3001)]
+    ]
+    for threads in 1, 8, 64:
+        check(model, *feeds, arch=arch, threads=threads)
