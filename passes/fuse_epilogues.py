@@ -1,4 +1,4 @@
-from onnxc.ir.expr import lookups_in, subexpressions
+from onnxc.ir.expr import Apply, lookups_in, subexpressions
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import is_aligned, loads_of
@@ -6,6 +6,7 @@ from onnxc.ir.primitives import Contract, Fused, Map, Reduce
 from onnxc.passes.grouping import Group, Grouping
 
 _LARGEST_EPILOGUE = 240
+_LONGEST_CHAIN = 180  # of operations, each of which takes room on Python's stack
 
 
 def fuse_epilogues(graph: Graph, machine: Machine) -> Graph:
@@ -35,4 +36,7 @@ def _obstacle(group: Group, node: Node) -> str | None:
     exprs = (expr for member in (*group.nodes[1:], node) for expr in member.op.exprs())
     if len(subexpressions(*exprs)) > _LARGEST_EPILOGUE:
         return "the epilogue would be too large"
+    bodies = (member.op.body for member in (*group.nodes, node) if isinstance(member.op, Map))
+    if sum(isinstance(part, Apply) for part in subexpressions(*bodies)) > _LONGEST_CHAIN:
+        return "the chain of operations would be too long"
     return None

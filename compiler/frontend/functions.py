@@ -39,6 +39,8 @@ class Library:
         opset = next(own, self._opsets.get(domain))
         if opset is None:
             raise ModelError(f"{origin_of(node)} is in the domain {domain!r}, which has no opset")
+        if not 0 <= opset < 2**31:
+            raise ModelError(f"the opset {opset} of {domain or 'ai.onnx'} is impossible")
         if opset > NEWEST_OPSETS.get(domain, opset):
             raise UnsupportedError(
                 f"the model uses opset {opset} of {domain or 'ai.onnx'}, but onnx"

@@ -122,7 +122,10 @@ class Scope:
             results = with_strings(schema, variables, definition(operands, attributes))
         else:
             raise ValueError("it only takes numeric tensors")
-        return {name: y for name, y in zip(node.output, results) if name}
+        named = {name: y for name, y in zip(node.output, results) if name}
+        if any(y is None for y in named.values()):
+            raise ValueError("an input that it needs is left out")
+        return named
 
     def _group(
         self,

@@ -15,7 +15,7 @@ from onnxc.ir.dtypes import DType
 from onnxc.ir.expr import Rewriter
 from onnxc.ir.graph import Check, Graph, Node, Op
 from onnxc.ir.known import KnownValues
-from onnxc.ir.polynomial import Atom, Bound, atoms_of, linear_in, variables_of
+from onnxc.ir.polynomial import Atom, Bound, atoms_of, linear_in, terms_of, variables_of
 from onnxc.ir.values import Origin, Value
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -60,6 +60,9 @@ class Builder:
     def emit(self, op: Op, *results: tuple[DType, Shape]) -> tuple[Value, ...]:
         for size in dict.fromkeys(size for _, shape in results for size in shape):
             self.require(0, "<=", size, "a size of the result is negative")
+        for _, shape in results:
+            if any(abs(factor) > 2**62 for _, factor in terms_of(dims.product(shape))):
+                raise OverflowError("the result would have more elements than memory can address")
         outputs = tuple(Value(dtype, tuple(shape)) for dtype, shape in results)
         self.nodes.append(Node(op, outputs, (self.origin,) if self.origin else ()))
         self.known.add(self.nodes[-1])

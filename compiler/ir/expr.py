@@ -208,6 +208,8 @@ def apply(op: str, *operands: Any) -> Expr:
         return _select(op, operands[0], *_unified(operands[1:]))
     exprs = _unified(operands)
     dtype = exprs[0].dtype
+    if op in (scalar_ops.BITWISE if is_float(dtype) else scalar_ops.FLOAT_ONLY):
+        raise TypeError(f"{op} is not defined for {dtype}")
     if (wide := arithmetic_type(dtype)) != dtype:
         result = apply(op, *(expr.cast(wide) for expr in exprs))
         return result if op in scalar_ops.COMPARISONS else result.cast(dtype)

@@ -56,6 +56,8 @@ TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "expm1": np.expm1,
     "log1p": np.log1p,
 }
+FLOAT_ONLY = (*TRANSCENDENTAL, "sqrt", "floor", "ceil", "rint")
+BITWISE = ("and", "or", "xor", "not", "shl", "shr")
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **TRANSCENDENTAL,
     "add": np.add,

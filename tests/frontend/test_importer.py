@@ -62,6 +62,26 @@ def test_bad_graphs(nodes, error, message):
         import_model(parse(f"(float[3] x) => (float[3] y) {{ {nodes} }}"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "nodes", "message"),
+    [
+        ("float", "y = BitwiseAnd(x, x)", "and is not defined for float32"),
+        ("int8", "y = Softmax(x)", "exp is not defined for int8"),
+        ("float", 'y = Identity("")', "an input that it needs is left out"),
+        ("float", 'y = Resize(x, "", huge)', "more elements than memory can address"),
+    ],
+)
+def test_nodes_that_no_kernel_could_compute(kind, nodes, message):
+    model = parse(f"({kind}[3] x) => ({kind}[3] y) {{ {nodes} }}", 18, huge=np.float32([1e30]))
+    with pytest.raises(ModelError, match=message):
+        import_model(model)
+
+
+def test_an_impossible_opset():
+    with pytest.raises(ModelError, match="impossible"):
+        import_model(parse("(float[3] x) => (float[3] y) { y = Relu(x) }", -(2**40)))
+
+
 def test_opset_from_the_future():
     with pytest.raises(UnsupportedError, match="opset 999"):
         import_model(parse("(float[3] x) => (float[3] y) { y = Relu(x) }", 999))

@@ -164,3 +164,9 @@ def test_a_quotient_stays_exact_unless_it_only_feeds_an_approximation():
     text = "".join(steps(model))
     assert "/ 41.0" in text and "* 0.2" in text
     check(model, {"x": np.arange(100, dtype=np.float32) * 41})
+
+
+def test_a_long_chain_is_cut_before_it_exhausts_the_stack():
+    nodes = " ".join(f"v{n + 1} = {'Abs' if n % 2 else 'Sqrt'}(v{n})" for n in range(1, 560))
+    model = parse(f"(float[n] v0) => (float[n] v560) {{ v1 = Abs(v0) {nodes} }}")
+    check(model, {"v0": floats(3)})
