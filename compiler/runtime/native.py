@@ -1,7 +1,7 @@
 """Link object code into this process: the runtime's own, and that of artifacts."""
 
 import ctypes
-import itertools
+import weakref
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
@@ -14,7 +14,6 @@ from onnxc.runtime import system
 
 _EXPORTS = ("invoke", "cancelled", "reserve", "trim", "parallel_for", "forget_workers")
 _NUMPY_TABLE = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
-_numbers = itertools.count()
 # llvmlite holds this during every call into LLVM. A child would inherit it held, and hang.
 _in_llvm = llvm.ffi.lib._lock._lock
 system.hold_during_fork(_in_llvm)
@@ -36,18 +35,25 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with _in_llvm:
-            self._tracker = builder.link(_linker(), f"onnxc{next(_numbers)}")
+        # A shared linker would keep about 10 kB of every library that it ever had.
+        _initialize()
+        self._linker = llvm.create_lljit_compiler(suppress_errors=True)
+        self._tracker = builder.link(self._linker, "onnxc")
+        weakref.finalize(self, _close, self._tracker, self._linker).atexit = False
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
 
 
+def _close(tracker: Any, linker: Any) -> None:
+    tracker.close()
+    linker.close()
+
+
 @cache
-def _linker() -> Any:
+def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return _immortal(llvm.create_lljit_compiler(suppress_errors=True))
 
 
 def services_source(triple: str, *parts: str) -> str:
@@ -64,7 +70,7 @@ def service(name: str) -> int:
 
 @cache
 def _services() -> Library:
-    _linker()
+    _initialize()
     triple = llvm.get_process_triple()
     module = llvm.parse_assembly(services_source(triple, "python"))
     module.triple = triple

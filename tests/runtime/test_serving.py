@@ -1,4 +1,4 @@
-"""A model in a server. ONNXC_SOAK=1 makes the long tests as long as the docs report."""
+"""A model in a server. ONNXC_SOAK=1 makes as many calls as the docs report."""
 
 import os
 import pickle
@@ -15,7 +15,8 @@ import networks
 import processes
 from support import assert_same, floats, parse
 
-CALLS, ROUNDS = (100_000, 200) if os.environ.get("ONNXC_SOAK") else (8_000, 60)
+CALLS = 100_000 if os.environ.get("ONNXC_SOAK") else 8_000
+ROUNDS = 200
 MEGABYTE = 1 << 20
 
 
@@ -72,7 +73,7 @@ def test_deleting_a_model_returns_its_memory(folder):
     """
     growth, mappings = map(int, processes.run(script, folder).split())
     print(f"{growth} bytes of growth in {ROUNDS} rounds")
-    assert growth < 2 * MEGABYTE and mappings == 0
+    assert growth < MEGABYTE and mappings == 0
 
 
 def test_huge_requests_do_not_pin_memory(folder):
