@@ -15,7 +15,7 @@ _MOST_PRIMITIVES = 20
 
 def fuse_blocks(graph: Graph, machine: Machine) -> Graph:
     """Run contractions with the nodes between them, as in attention, a block of rows at a time."""
-    if not machine.tiles_blocks:
+    if not (machine.tiles_blocks or machine.tiles_attention):
         return graph
     grouping = Grouping(graph)
     for node in graph:
@@ -56,6 +56,8 @@ def _is_candidate(node: Node) -> bool:
 
 
 def _obstacle(graph: Graph, group: Group, nodes: Sequence[Node], machine: Machine) -> str | None:
+    if _weight_bytes(nodes) and not machine.tiles_blocks:
+        return "the target tiles only contractions without weights"
     if _weight_bytes(nodes) > machine.cache_bytes * 5 // 8:
         return "the weights would not stay in the cache"
     if _weight_bytes(nodes) and not _spares_memory(graph, group, nodes[-1], machine):

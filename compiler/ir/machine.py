@@ -25,6 +25,7 @@ class Machine:
     family: str = ""
     dot_types: tuple[str, ...] = ()
     tiles_blocks: bool = False
+    tiles_attention: bool = False  # the same, but only for contractions without weights
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

@@ -14,7 +14,12 @@ _CAPABILITIES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 _WITHOUT_A_GPU = (80, 90)
 # Weights are packed in panels of two warps' width, and a row must fit a block's shared memory.
 _MACHINE = Machine(
-    vector_bytes=128, registers=16, has_masks=True, cache_bytes=1 << 19, alignment=WIDEST_ACCESS
+    vector_bytes=128,
+    registers=16,
+    has_masks=True,
+    cache_bytes=1 << 19,
+    alignment=WIDEST_ACCESS,
+    tiles_attention=True,
 )
 
 

@@ -68,7 +68,7 @@ class Plan:
 
 
 def plan_nest(nest: Nest, block: int | None = None) -> Plan:
-    """Plan for a whole grid, or for one block with the given number of threads."""
+    """Plan for a whole grid, or for the given number of threads in one `block`."""
     along = None if nest.running else _step_along_memory(nest)
     if along:
         nest = replace(nest, steps=tuple(sorted(nest.steps, key=lambda step: step is along)))
@@ -104,23 +104,21 @@ def _step_along_memory(nest: Nest) -> Index | None:
 def write_grid(source: BlockSource, plan: Plan, share: Share) -> None:
     group = dims.index("group", plan.groups)
     source.open_grid(plan.threads, share.part, group)
-    _write_group(source, plan, group, share)
+    _write_group(source, plan, source.thread, group, share)
 
 
-def write_in_block(source: BlockSource, nest: Nest) -> None:
-    """Have one block do a whole nest. It ends with a barrier."""
-    plan = plan_nest(nest, source.threads)
+def write_together(source: BlockSource, nest: Nest, threads: int) -> None:
+    """Have a warp, or the whole block, do all of a nest. A barrier must follow."""
+    plan = plan_nest(nest, threads)
     group = dims.index("group", plan.groups)
     with source.borrowing(), source.loop(group):
-        _write_group(source, plan, group, Share())
-        if has_barrier := plan.team > 1:  # the next group posts its totals in the same place
-            source.barrier()
-    if not has_barrier:
-        source.barrier()
+        _write_group(source, plan, source.thread % threads, group, Share())
+        if plan.team > 1 and threads > WARP and plan.groups != 1:
+            source.barrier()  # the next group posts its totals in the same place
 
 
-def _write_group(source: BlockSource, plan: Plan, group: Size, share: Share) -> None:
-    nest, thread, team = plan.nest, source.thread, plan.team
+def _write_group(source: BlockSource, plan: Plan, thread: Size, group: Size, share: Share) -> None:
+    nest, team = plan.nest, plan.team
     spacing = 1 if plan.runs_along else plan.teams
     member = thread // spacing % team
     point = source.let(

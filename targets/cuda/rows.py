@@ -1,31 +1,140 @@
-"""The schedule of a "rows" kernel: a block takes one row through all the nodes."""
+"""The schedule of "rows" and "blocks" kernels: a block takes a band of rows through all the nodes.
 
+A long row has a block to itself, and a short one a warp. Where the nodes include products, as in
+attention, the band is as high as a tile. What only the nodes read is kept in shared memory where
+it fits, and else in scratch memory.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from onnxc.codegen.nests import Nest, Store, extent_of, nest_of
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size, typical
 from onnxc.ir.expr import Expr, Rewriter, binding, load
 from onnxc.ir.graph import Node
-from onnxc.ir.indexing import unravel
-from onnxc.ir.patterns import members, row_axes
-from onnxc.ir.primitives import Fused
+from onnxc.ir.indexing import Flattener, loop_variables, unravel
+from onnxc.ir.patterns import members, row_axes, sharing_rows
+from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.values import Value
-from onnxc.runtime.cuda.device import WARP
+from onnxc.runtime.cuda.device import MOST_SHARED_BYTES, WARP
+from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.lanes import LANES
-from onnxc.targets.cuda.loops import THREADS, write_in_block
+from onnxc.targets.cuda.loops import THREADS, Share, write_together
+from onnxc.targets.cuda.products import Product, as_product, write_tile
 from onnxc.targets.cuda.source import BlockSource, power_of_two
+from onnxc.targets.cuda.tiles import Tile
 
-_MOST_KEPT_BYTES = 16 << 10
+_TILE = Tile(32, 64, 128)
+_SHORT_ROWS = 4
+_WORKING_BYTES = 15 << 10  # for a product's slabs or a reduction's totals, of 32 bits
+_LONGEST_DYNAMIC_ROW = 512  # room for more would leave fewer blocks running at once
+
+Homes = dict[Value, tuple[Value, Size]]  # where a tensor is kept, and from which of its elements
 
 
-def write_rows(source: BlockSource, op: Fused) -> None:
-    row = dims.index("row", op.rows)
-    nests = [_in_row(source, node, row, op.rows) for node in op.body]
-    longest = max(typical(extent_of(nest.axes + nest.steps)) for nest in nests)
-    source.open_grid(power_of_two(longest // LANES, WARP, THREADS), row)
-    homes = _homes(source, op, row)
+class Rows:
+    def __init__(self, op: Fused, flatten: Flattener, has_tensor_cores: bool) -> None:
+        self._op, self._flatten, self._has_tensor_cores = op, flatten, has_tensor_cores
+        self._length = sharing_rows([m for node in op.body for m in members(node)], op.rows)
+        self._run = dims.index("run", op.rows // self._length)
+        self._row = dims.index("row", self._length)
+        self._nests = list(map(self._in_row, op.body))
+        self._height, self._threads = self._band()
+        self._owners = self._find_owners()
 
+    def _in_row(self, node: Node) -> Nest:
+        shape = members(node)[0].outputs[0].shape
+        leading = shape[: row_axes(shape, self._op.rows)]
+        position = unravel(self._run * self._length + self._row, leading)
+        return nest_of(node, self._flatten).fixing(binding(dims.indices(leading), position))
+
+    def _band(self) -> tuple[int, int]:
+        """Return how many rows a block has, and how many threads."""
+        if any(isinstance(nest.fold, Contract) for nest in self._nests):
+            return _TILE.rows, _TILE.threads
+        longest = max(typical(extent_of(nest.axes + nest.steps)) for nest in self._nests)
+        if longest <= WARP * LANES:
+            return _SHORT_ROWS, _SHORT_ROWS * WARP
+        return 1, power_of_two(longest // LANES, WARP, THREADS)
+
+    def _size(self, value: Value) -> Size:
+        return dims.product(value.shape[row_axes(value.shape, self._op.rows) :])
+
+    def _find_owners(self) -> dict[Value, Value]:
+        """Map each kept tensor to the first one that has the same memory."""
+        body = self._op.body
+        last_readers = {value: node for node in body for value in node.inputs}
+        owners: dict[Value, Value] = {}
+        spare: list[Value] = []
+        for node in body:
+            for value in (value for value in node.outputs if value not in body.outputs):
+                alike = (v for v in spare if (v.dtype, v.size) == (value.dtype, value.size))
+                owners[value] = next(alike, value)
+                spare = [v for v in spare if v is not owners[value]]
+            spare += [owners[v] for v in node.inputs if v in owners and last_readers[v] is node]
+        return owners
+
+    def alternatives(self) -> Iterator[tuple[list[Callable[[BlockSource], None]], Size]]:
+        """Rows whose sizes are only known at run time get a kernel for short, and one for long."""
+        sizes = {owner: self._size(owner) for owner in self._owners.values()}
+        fixed = {owner: size for owner, size in sizes.items() if isinstance(size, int)}
+        widest = max(
+            (term.dtype.itemsize for nest in self._nests for term in nest.terms), default=4
+        )
+        room = MOST_SHARED_BYTES - _WORKING_BYTES * max(widest // 4, 1) - WIDEST_ACCESS * len(sizes)
+        room -= self._height * sum(size * owner.dtype.itemsize for owner, size in fixed.items())
+        dynamic = [owner for owner in sizes if owner not in fixed]
+        per_element = self._height * sum(owner.dtype.itemsize for owner in dynamic)
+        capacity = min(room // per_element, _LONGEST_DYNAMIC_ROW) if dynamic else 0
+        fits: Size = 0
+        if capacity > 0:
+            fits = dims.is_less(dims.maximum(*(sizes[owner] for owner in dynamic)), capacity + 1)
+            yield [partial(self._write, shared=fixed | dict.fromkeys(dynamic, capacity))], fits
+        yield [partial(self._write, shared=fixed if room >= 0 else {})], 1 - fits
+
+    def _write(self, source: BlockSource, shared: dict[Value, int]) -> None:
+        band = dims.index("band", dims.ceil_div(self._length, self._height))
+        source.open_grid(self._threads, self._run, band)
+        top = band * self._height
+        homes = self._homes(source, shared, self._run * self._length + top)
+        for nest in (_rehoused(nest, homes) for nest in self._nests):
+            if product := self._as_product(nest):
+                count = dims.ceil_div(extent_of(product.columns), _TILE.columns)
+                with source.loop(across := dims.index("tile_column", count)):
+                    write_tile(source, product, _TILE, top, across * _TILE.columns, Share())
+                    source.barrier()
+            else:
+                self._write_loops(source, nest, top)
+                source.barrier()
+
+    def _homes(self, source: BlockSource, shared: dict[Value, int], first_row: Size) -> Homes:
+        places: Homes = {}
+        for owner in dict.fromkeys(self._owners.values()):
+            if owner in shared:
+                buffer = source.shared("kept", owner.dtype, self._height * shared[owner])
+                places[owner] = buffer, first_row * self._size(owner)
+            else:
+                places[owner] = Value(owner.dtype, (owner.size,)), 0
+        return {self._flatten.twin(value): places[owner] for value, owner in self._owners.items()}
+
+    def _as_product(self, nest: Nest) -> Product | None:
+        whole = replace(nest, axes=(*loop_variables([self._row]), *nest.axes))
+        product = as_product(whole, self._has_tensor_cores)
+        is_tiled = product and not product.batch and extent_of(product.rows) == self._length
+        return product if is_tiled else None
+
+    def _write_loops(self, source: BlockSource, nest: Nest, top: Size) -> None:
+        team, height = self._threads if self._height == 1 else WARP, self._height
+        with source.in_turns("own", height, source.thread // team, self._threads // team) as own:
+            exists = [] if self._length % height == 0 else [(top + own, self._length)]
+            with source.below(*exists):
+                source.locate(loop_variables([self._row]), top + own)
+                write_together(source, nest.simplified(), team)
+
+
+def _rehoused(nest: Nest, homes: Homes) -> Nest:
     def moved(buffer: Value, offset: Size) -> tuple[Value, Size]:
         home, start = homes.get(buffer, (buffer, 0))
         return home, dims.recombined(offset - start)
@@ -34,33 +143,6 @@ def write_rows(source: BlockSource, op: Fused) -> None:
         buffer, offset = moved(buffer, at[0])
         return load(buffer, [offset])
 
-    for nest in nests:
-        nest = nest.rewritten(Rewriter(on_load=on_load))
-        stores = (Store(*moved(s.buffer, s.offset), s.value) for s in nest.stores)
-        write_in_block(source, replace(nest, stores=tuple(stores)).simplified())
-
-
-def _in_row(source: BlockSource, node: Node, row: Size, rows: Size) -> Nest:
-    shape = members(node)[0].outputs[0].shape
-    leading = shape[: row_axes(shape, rows)]
-    return nest_of(node, source.flatten).fixing(
-        binding(dims.indices(leading), unravel(row, leading))
-    )
-
-
-def _homes(source: BlockSource, op: Fused, row: Size) -> dict[Value, tuple[Value, Size]]:
-    """What only the nodes read stays in shared memory, if it is known to fit, or else in scratch.
-
-    Return the buffer of each, and the offset of the element that it starts with.
-    """
-    homes: dict[Value, tuple[Value, Size]] = {}
-    room = _MOST_KEPT_BYTES
-    for value in (value for value in op.body.producers if value not in op.body.outputs):
-        size = dims.product(value.shape[row_axes(value.shape, op.rows) :])
-        twin = source.flatten.twin(value)
-        if isinstance(size, int) and size * value.dtype.itemsize <= room:
-            room -= size * value.dtype.itemsize
-            homes[twin] = source.shared("kept", value.dtype, size), row * size
-        else:
-            homes[twin] = Value(value.dtype, twin.shape), 0
-    return homes
+    nest = nest.rewritten(Rewriter(on_load=on_load))
+    stores = (Store(*moved(store.buffer, store.offset), store.value) for store in nest.stores)
+    return replace(nest, stores=tuple(stores))

@@ -15,7 +15,7 @@ from onnxc.ir.values import Value
 from onnxc.targets.cuda.arch import Arch
 from onnxc.targets.cuda.loops import Share, in_two_stages, plan_nest, write_grid
 from onnxc.targets.cuda.products import FEW_ROWS, Product, as_product, write_product
-from onnxc.targets.cuda.rows import write_rows
+from onnxc.targets.cuda.rows import Rows
 from onnxc.targets.cuda.scans import needs_a_block, write_scan
 from onnxc.targets.cuda.scatters import Updates
 from onnxc.targets.cuda.sorting import write_sort
@@ -44,8 +44,8 @@ def _alternatives(node: Node, flatten: Flattener, arch: Arch) -> Iterator[tuple[
         yield [*_loops(fill), *Updates(op, node.output, flatten).stages()], 1
     elif isinstance(op, Sort):
         yield [partial(write_sort, op=op, outputs=node.outputs)], 1
-    elif isinstance(op, Fused) and op.kind == "rows":
-        yield [partial(write_rows, op=op)], 1
+    elif isinstance(op, Fused) and op.kind != "epilogue":
+        yield from Rows(op, flatten, arch.has_tensor_cores).alternatives()
     elif not (product := as_product(nest := nest_of(node, flatten), arch.has_tensor_cores)):
         yield _loops(nest), 1
     else:

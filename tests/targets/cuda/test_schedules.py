@@ -12,6 +12,14 @@ from gpus import TARGET, check_on_device, needs_cuda
 from support import assert_same, floats, parse
 
 pytestmark = needs_cuda
+DTYPES = {
+    "float": "f4",
+    "float16": "f2",
+    "double": "f8",
+    "int8": "i1",
+    "int32": "i4",
+    "int64": "i8",
+}
 
 
 def sources(model):
@@ -29,6 +37,26 @@ def test_attention_and_normalization():
     feeds[1]["ids"][1, 2] = 50  # its threads leave, while the others of their block wait
     with pytest.raises(onnxc.InputError, match="out of range"):
         compiled(**feeds[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "tolerance"), [("float", 70, 2e-5), ("float16", "n", 4e-3)]
+)
+def test_attention_is_one_kernel(kind, tokens, tolerance):
+    tall, wide = f"{kind}[3, {tokens}, 24]", f"{kind}[3, 24, {tokens}]"
+    model = parse(
+        f"""({tall} q, {wide} k, {tall} v) => (y) {{
+            scores = MatMul(q, k)
+            shares = Softmax(scores)
+            y = MatMul(shares, v)
+        }}"""
+    )
+    lengths = [3, 70, 300] if tokens == "n" else [tokens]
+    thirds = ((floats(3, 3, n, 24) / 2).astype(DTYPES[kind]) for n in lengths)
+    feeds = [{"q": q, "k": k.reshape(3, 24, -1), "v": v} for q, k, v in thirds]
+    check_on_device(model, *feeds, tolerance=tolerance)
+    traits = [("mma(" in source, "scratch" in source) for source in sources(model)]
+    assert traits == ([(True, False), (True, True)] if tokens == "n" else [(False, False)])
 
 
 def test_few_rows_take_another_kernel():
@@ -50,7 +78,7 @@ def test_products(kind, rows, depth, columns, kernels):
     model = parse(
         f"({kind}[{rows}, {depth}] a, {kind}[{depth}, {columns}] b) => (y) {{ y = MatMul(a, b) }}"
     )
-    dtype = {"float": np.float32, "double": np.float64, "int32": np.int32}[kind]
+    dtype = DTYPES[kind]
     a, b = (floats(*shape) * 9 for shape in [(rows, depth), (depth, columns)])
     check_on_device(model, {"a": a.astype(dtype), "b": b.astype(dtype)})
     assert len(sources(model)) == kernels
@@ -107,7 +135,7 @@ def test_scatters_with_repeated_targets(reduction, kind):
         f' {{ y = ScatterElements<reduction="{reduction}">(x, at, new) }}',
         opset=18,
     )
-    x, new = (np.rint(floats(n) * 3).astype(kind.replace("float", "float32")) for n in (7, 600))
+    x, new = (np.rint(floats(n) * 3).astype(DTYPES[kind]) for n in (7, 600))
     at = np.random.default_rng(0).integers(-3, 3, 600)
     compiled = check_on_device(model, {"x": x, "at": at, "new": new})
     with pytest.raises(onnxc.InputError, match="out of range"):
