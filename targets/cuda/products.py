@@ -171,10 +171,11 @@ def _write_epilogue(
     (nest, lanes), rows = widened(merged), merged.steps
     width = lanes.count if lanes else 1
     across = tile.columns // width
-    with source.in_turns("cell", tile.rows * across, source.thread, tile.threads) as cell:
+    height = source.let("height", dims.minimum(tile.rows, extent_of(rows) - top))
+    with source.in_turns("cell", height * across, source.thread, tile.threads) as cell:
         row = source.let("row", top + cell // across)
         column = source.let("column", left // width + cell % across)
-        with source.below((row, extent_of(rows)), (column, extent_of(nest.axes))):
+        with source.below((column, extent_of(nest.axes))):
             source.locate(rows, row)
             source.locate(nest.axes, column)
             place = cell // across * (tile.columns + LANES) + cell % across * width
