@@ -10,16 +10,18 @@ from onnxc.errors import ArtifactError, Error, InputError, ModelError, TargetErr
 
 if TYPE_CHECKING:
     from onnxc import backend
-    from onnxc.ort.binding import OrtValue
+    from onnxc.ort.binding import IOBinding, OrtValue
     from onnxc.ort.options import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         RunOptions,
         SessionOptions,
+        disable_telemetry_events,
         set_default_logger_severity,
     )
     from onnxc.ort.providers import get_available_providers, get_device
-    from onnxc.ort.session import InferenceSession
+    from onnxc.ort.session import InferenceSession, NodeArg
     from onnxc.pipeline import compile
     from onnxc.runtime.custom import custom_op
     from onnxc.runtime.model import Model, load
@@ -30,11 +32,14 @@ __all__ = [
     "ArtifactError",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
+    "NodeArg",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
@@ -43,6 +48,7 @@ __all__ = [
     "backend",
     "compile",
     "custom_op",
+    "disable_telemetry_events",
     "get_available_providers",
     "get_device",
     "load",
@@ -52,14 +58,18 @@ __all__ = [
 
 _HOMES = {
     "ExecutionMode": "onnxc.ort.options",
+    "ExecutionOrder": "onnxc.ort.options",
     "GraphOptimizationLevel": "onnxc.ort.options",
+    "IOBinding": "onnxc.ort.binding",
     "InferenceSession": "onnxc.ort.session",
     "Model": "onnxc.runtime.model",
+    "NodeArg": "onnxc.ort.session",
     "OrtValue": "onnxc.ort.binding",
     "RunOptions": "onnxc.ort.options",
     "SessionOptions": "onnxc.ort.options",
     "compile": "onnxc.pipeline",
     "custom_op": "onnxc.runtime.custom",
+    "disable_telemetry_events": "onnxc.ort.options",
     "get_available_providers": "onnxc.ort.providers",
     "get_device": "onnxc.ort.providers",
     "load": "onnxc.runtime.model",

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
 from onnxc.errors import InputError
 
@@ -24,6 +23,12 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True, eq=False)
 class SessionOptions:
     graph_optimization_level: int = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -36,7 +41,7 @@ class SessionOptions:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     execution_mode: int = ExecutionMode.ORT_SEQUENTIAL
-    execution_order: Any = 0
+    execution_order: int = ExecutionOrder.DEFAULT
     inter_op_num_threads: int = 0
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -92,6 +97,10 @@ def set_default_logger_severity(severity: int) -> None:
     if severity not in range(len(_LOG_LEVELS)):
         raise InputError(f"the severity must be from 0 to 4, got {severity!r}")
     logging.getLogger("onnxc").setLevel(_LOG_LEVELS[severity])
+
+
+def disable_telemetry_events() -> None:
+    """onnxc sends none."""
 
 
 def _checked_size(name: str, size: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxc.errors import InputError, ModelError, TargetError, UnsupportedError
 from onnxc.ort import providers as known
-from onnxc.ort.binding import IOBinding
+from onnxc.ort.binding import IOBinding, OrtValue
 from onnxc.ort.options import RunOptions, SessionOptions
 from onnxc.ort.stopping import StoppableModel, require_running
 from onnxc.ort.tracing import Trace
@@ -53,6 +53,7 @@ class InferenceSession:
         **ignored: Any,
     ) -> None:
         options, source = sess_options or SessionOptions(), _source(path_or_bytes)
+        self._options, self._source = options, source
         self._trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         with self._trace.span("session_initialization") if self._trace else nullcontext():
             self._provider, self._model, self._facts = _open(source, options, providers)
@@ -77,6 +78,15 @@ class InferenceSession:
             return self._stoppable.run_with(run_options, output_names, input_feed)
         return self._model.run(output_names, input_feed)
 
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feed = {name: value.numpy() for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(output_names, feed, run_options)))
+
     def io_binding(self) -> IOBinding:
         return IOBinding()
 
@@ -93,8 +103,29 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._model.outputs))
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [_node_arg(x) for x in self._model._inputs if x.name in self._model._defaults]
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
     def get_providers(self) -> list[str]:
         return known.provider_names([self._provider])
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: Sequence[known.Provider] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        self._provider, self._model, self._facts = _open(self._source, self._options, providers)
+        for name in "_observed", "_stoppable":
+            vars(self).pop(name, None)
+
+    def disable_fallback(self) -> None:
+        """A run that fails is never tried again with another provider."""
 
     def get_modelmeta(self) -> ModelMetadata:
         header = self._facts["header"]
@@ -110,8 +141,8 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """A profile stays in its own process."""
-        kept = {name: vars(self)[name] for name in ("_provider", "_model", "_facts")}
-        return kept | {"_trace": None}
+        names = "_options", "_source", "_provider", "_model", "_facts"
+        return {name: vars(self)[name] for name in names} | {"_trace": None}
 
     @cached_property
     def _stoppable(self) -> StoppableModel:

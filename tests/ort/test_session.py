@@ -86,7 +86,7 @@ def test_every_option_of_onnx_runtime_is_accepted(expected):
         kind, ours = getattr(onnxruntime, name), getattr(ort, name)()
         settings = {key for key, value in vars(kind).items() if isinstance(value, property)}
         assert settings - {"training_mode"} <= set(dir(ours))
-    for name in "GraphOptimizationLevel", "ExecutionMode":
+    for name in "GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder":
         members = getattr(onnxruntime, name).__members__.items()
         assert {key: int(value) for key, value in members} == getattr(ort, name).__members__
     options = with_options(execution_mode=ort.ExecutionMode.ORT_PARALLEL, inter_op_num_threads=4)
@@ -96,6 +96,31 @@ def test_every_option_of_onnx_runtime_is_accepted(expected):
     assert_same(session.run(None, {"x": X}), expected)
     with pytest.raises(AttributeError):
         options.intra_op_threads = 1
+
+
+def test_what_packages_call_around_a_session():
+    text = "(float[2] x, float[2] bias) => (float[2] y) { y = Add(x, bias) }"
+    model = parse(text, bias=np.float32([1, 2])).SerializeToString()
+
+    def use(engine):
+        engine.disable_telemetry_events()
+        options = engine.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = engine.InferenceSession(model, options, [CPU])
+        session.disable_fallback()
+        session.set_providers([CPU])
+        feed = {"x": engine.OrtValue.ortvalue_from_numpy(np.float32([3, 4]))}
+        [bias] = session.get_overridable_initializers()
+        assert isinstance(bias, engine.NodeArg)
+        assert isinstance(session.io_binding(), engine.IOBinding)
+        return (
+            [value.numpy().tolist() for value in session.run_with_ort_values(None, feed)],
+            (bias.name, bias.type, bias.shape),
+            session.get_session_options().intra_op_num_threads,
+            session.get_provider_options(),
+        )
+
+    assert use(ort) == use(onnxruntime)
 
 
 def test_level_and_threads(session, expected):
