@@ -27,6 +27,8 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const atMost = (links) =>
   links.length > MOST_LINKS ? [...links.slice(0, MOST_LINKS), `and ${links.length - MOST_LINKS} more`] : links;
 
+const operators = (origins) => [...new Set(origins.map((number) => data.origins[number][0]))].join("+") || "a copy";
+
 function originLinks(origins) {
   return origins.map((number) => element("a", { href: `#node/${number}` }, data.origins[number].join(" ")));
 }
@@ -122,7 +124,7 @@ function drawBox(number, state, x, y, stageNumber) {
     { class: state, ...(address && { href: address }) },
     element("title", {}, `${title}\n${name}`),
     element("rect", { x: x - BOX_WIDTH / 2, y: y - BOX_HEIGHT / 2, width: BOX_WIDTH, height: BOX_HEIGHT, rx: 6 }),
-    element("text", { x, y: y - 3 }, head(title.replaceAll("Normalization", "Norm"), 22)),
+    element("text", { x, y: y - 3 }, head(title.replaceAll("Normalization", "Norm"), 20)),
     element("text", { x, y: y + 12 }, caption),
   );
 }
@@ -158,19 +160,21 @@ function showTrail(name, kind, origins) {
   const touches = (others) => others.some((origin) => origins.includes(origin));
   const row = (title, links, absence, ...notes) =>
     element("tr", {}, element("td", {}, title), element("td", { class: links.length ? "chips" : "muted" }, links.length ? atMost(links) : absence, ...notes));
-  let wasPresent = true;
+  let earlier = null;
   const rows = data.stages.map((stage, number) => {
     const found = stage.boxes.filter((box) => touches(boxes[box].origins));
     const label = ({ title, kind }) => (kind ? `${kind}: ${title}` : title);
     const links = found.map((box) => element("a", { href: boxAddress(number, box) }, label(boxes[box])));
-    const absence = wasPresent ? "Folded or removed here." : "";
-    wasPresent = found.length > 0;
+    const absence = earlier === "" ? "" : "Folded or removed here.";
+    const isIdle = earlier === found.join();
+    earlier = found.join();
     const refused = stage.refusals.filter(([, producer, consumer]) => touches([producer.at(-1), consumer.at(-1)]));
-    const notes = refused.slice(0, MOST_LINKS).map(([reason, producer, consumer]) => {
-      const [from, into] = [producer, consumer].map((side) => data.origins[side.at(-1)]?.[0] ?? "a copy");
-      return element("small", {}, `${from} was not fused into ${into}: ${reason}.`);
-    });
-    return row(stage.name, links, absence, notes);
+    const notes = refused
+      .slice(0, MOST_LINKS)
+      .map(([reason, from, into]) => element("small", {}, `${operators(from)} was not fused into ${operators(into)}: ${reason}.`));
+    const made = row(stage.name, links, absence, notes);
+    made.classList.toggle("idle", isIdle && !notes.length);
+    return made;
   });
   const steps = [...data.kernels.keys()].filter((step) => touches(data.kernels[step]));
   const links = steps.map((step) => element("a", { href: `#kernels/${step}` }, kernelTitle(step)));
@@ -233,6 +237,10 @@ function route() {
   show(...numbers.map(Number));
 }
 
+data.stages.forEach((stage, number) => {
+  if (number === 0 || stage.blocks.some(isChanged)) return;
+  for (const list of ["nav li", "#passes tbody tr"]) document.querySelectorAll(list)[number].classList.add("idle");
+});
 addEventListener("hashchange", route);
 addEventListener("click", (event) => (event.target === byId("search") ? search() : fill(byId("matches"))));
 byId("search").addEventListener("input", search);
