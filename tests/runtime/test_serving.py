@@ -62,10 +62,11 @@ def test_many_threads_get_right_answers_in_flat_memory(folder):
 def test_deleting_a_model_returns_its_memory(folder):
     script = f"""
         import gc
-        gc.disable()
+        gc.disable()  # a model must not wait for it, though the types that ctypes makes do
         for round in range(-5, {ROUNDS}):
             if round == 0:
                 before = resident_bytes()
+            gc.collect(0)
             model = onnxc.load("heavy")
             assert model(np.ones((9, 999))).any()
             del model
