@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxc.errors import InputError, ModelError
-from onnxc.frontend.pins import NeedsPinsError
+from onnxc.frontend.pins import NeedsPinsError, Pins
 from onnxc.frontend.signature import Interface, Shapes
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.model import Model
@@ -45,14 +45,7 @@ class SpecializingModel(Model):
         feed = {x.name: self._converted(a, x) for a, x in zip(arrays, self._interface.inputs)}
         while True:
             pins = self._need.pins
-            constants = {name: feed[name] for name in sorted(pins.values)}
-            shapes = {
-                name: tuple(
-                    n if axis in axes else None for axis, n in enumerate(_shape(feed[name]))
-                )
-                for name, axes in sorted(pins.axes.items())
-                if name not in constants
-            }
+            shapes, constants = pinned_by(feed, pins)
             try:
                 variant = self._variant(pickle.dumps((shapes, constants)))
             except NeedsPinsError as need:
@@ -67,6 +60,17 @@ class SpecializingModel(Model):
     def _converted(self, given: Any, info: TensorInfo) -> Any:
         is_ranked = info.name not in self._interface.unranked
         return converted(given, info, any_shape=not is_ranked)
+
+
+def pinned_by(feed: Mapping[str, Any], pins: Pins) -> tuple[Shapes, dict[str, Any]]:
+    """Return the shapes and the constants that a call's inputs give to the pins."""
+    constants = {name: feed[name] for name in sorted(pins.values)}
+    shapes = {
+        name: tuple(n if axis in axes else None for axis, n in enumerate(_shape(feed[name])))
+        for name, axes in sorted(pins.axes.items())
+        if name not in constants
+    }
+    return shapes, constants
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnxc.pipeline import Build
     from onnxc.runtime.artifact import Artifact
     from onnxc.tools.feeds import Feed
+    from onnxc.tools.pinning import Given
 
 
 def require_onnx(path: Path) -> None:
@@ -25,11 +26,22 @@ def require_onnx(path: Path) -> None:
 
 
 def build_model(path: Path, flags: CompileFlags) -> Build:
+    return build_for_inputs(path, flags, None)[0]
+
+
+def build_for_inputs(path: Path, flags: CompileFlags, feed: Given) -> tuple[Build, Given]:
+    """The inputs settle what the model leaves open, such as a rank. Return those that remain."""
     require_onnx(path)
     with terminal.progress_bar() as progress:
+        from onnxc.frontend.files import read_model
         from onnxc.pipeline import Options, build
+        from onnxc.tools.pinning import with_needed_pins
 
-        return build(path, Options(**flags), progress)
+        def attempt(options: Options, rest: Given) -> tuple[Build, Given]:
+            return build(model, options, progress), rest
+
+        model = read_model(path)
+        return with_needed_pins(attempt, model, Options(**flags), feed)
 
 
 def is_compiled(path: Path) -> bool:
@@ -47,7 +59,7 @@ def open_artifact(path: Path, flags: CompileFlags) -> Artifact:
     return load(path)._artifact
 
 
-def read_inputs(path: Path | None) -> Feed | None:
+def read_inputs(path: Path | None) -> Given:
     from onnxc.tools.arrays import read_arrays
 
     return None if path is None else read_arrays(path)

@@ -6,7 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import build_model, generated_inputs, is_compiled, open_artifact, read_inputs
+from onnxc.cli.models import (
+    build_for_inputs,
+    generated_inputs,
+    is_compiled,
+    open_artifact,
+    read_inputs,
+)
 from onnxc.cli.options import (
     AsJson,
     CompileFlags,
@@ -36,7 +42,7 @@ def command(
     if trace:
         require_distinct(trace, model, inputs)
     feed = read_inputs(inputs)
-    build = None if is_compiled(model) else build_model(model, flags)
+    build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
     artifact = build.artifact if build else open_artifact(model, flags)
     feed = generated_inputs(artifact, flags) if feed is None else feed
     result = profile(artifact, feed, threads, build)

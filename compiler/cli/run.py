@@ -4,7 +4,13 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import build_model, generated_inputs, is_compiled, open_artifact, read_inputs
+from onnxc.cli.models import (
+    build_for_inputs,
+    generated_inputs,
+    is_compiled,
+    open_artifact,
+    read_inputs,
+)
 from onnxc.cli.options import CompileFlags, Inputs, ModelFile, Threads, compiles, require_distinct
 
 
@@ -28,15 +34,9 @@ def command(
     if output:
         require_distinct(output, model, inputs)
     feed = read_inputs(inputs)
-    if is_compiled(model):
-        compiled = Model(artifact := open_artifact(model, flags), threads)
-    elif feed is None:
-        compiled = Model(artifact := build_model(model, flags).artifact, threads)
-    else:  # the inputs can then settle what the model leaves open, such as a rank
-        with terminal.progress_bar() as progress:
-            from onnxc.pipeline import Options, compile_model
-
-            compiled = compile_model(model, Options(**flags), threads, progress)
+    build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
+    artifact = build.artifact if build else open_artifact(model, flags)
+    compiled = Model(artifact, threads)
     outputs = compiled.run(None, generated_inputs(artifact, flags) if feed is None else feed)
     results = dict(flattened(zip((x.name for x in compiled.outputs), outputs)))
     rows = []

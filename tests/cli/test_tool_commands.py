@@ -92,3 +92,14 @@ def test_debug_writes_one_page(cli):
     result = cli("debug model.onnx -o page.html")
     assert (result.status, result.err) == (0, "Generated inputs: x=1,8\n")
     assert "MatMul+Relu" in Path("page.html").read_text("utf-8")
+
+
+def test_the_inputs_settle_what_a_model_leaves_open(cli):
+    text = "(float[] x, int64[1] axes) => (y) { n = Neg(x)  [widen] y = Unsqueeze(n, axes) }"
+    onnx.save(parse(text), "model.onnx")
+    np.savez("in.npz", x=np.float32([1, 2, 3]), axes=[1])
+    assert "float32[3, 1]" in cli("run model.onnx --inputs in.npz").out
+    assert "agrees with ONNX Runtime" in cli("verify model.onnx --inputs in.npz").out
+    assert "100.0%" in cli("profile model.onnx --inputs in.npz").out
+    assert cli("debug model.onnx --inputs in.npz").status == 0
+    assert "pin 'x'" in cli("verify model.onnx").err

@@ -25,7 +25,7 @@ from onnxc.tools.feeds import describe_shapes, shapes_of
 from onnxc.tools.profiling import profile
 from onnxc.tools.report.graphs import GraphData
 from onnxc.tools.timing import time_calls
-from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial
+from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial, first_trial
 
 _ABLATION_SECONDS = 0.5
 _PURPOSES = {
@@ -67,7 +67,7 @@ def render_report(
 ) -> tuple[str, dict[str, Any]]:
     """Return the page, and the inputs that it was measured with."""
     model, threads = read_model(path), thread_count(threads)
-    trial = Trial(model, options, inputs, threads, exhaustive=True).run(progress)
+    trial = first_trial(model, options, inputs, threads, progress, exhaustive=True)
     built, feed = trial.build, trial.feed
     assert built is not None and trial.first is not None
     costs = Costs(trial.first.symbols)

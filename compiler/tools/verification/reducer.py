@@ -34,7 +34,7 @@ class Reducer:
         graph = trial.first.graph
         self._arrays = {
             k: x for k, x in trial.first.passed.items() if isinstance(k, str)
-        } | trial.feed
+        } | trial.whole_feed
         self._values = {v.name: v for v in (*graph.captures, *graph.inputs, *graph.producers)}
         self._results = {value.name for value in graph.outputs}
         self._varying = set(graph.inputs)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxc.errors import Error, TargetError
 from onnxc.frontend.importer import Imported
+from onnxc.frontend.kinds import read_kind
 from onnxc.ir.patterns import members
 from onnxc.ir.primitives import Entropy
 from onnxc.ir.values import Origin, Value
@@ -21,6 +23,7 @@ from onnxc.runtime.cuda.device import CUDA, EMULATOR
 from onnxc.runtime.cuda.driver import present_capability
 from onnxc.tools.engines import installed_peers
 from onnxc.tools.feeds import feed_for_graph
+from onnxc.tools.pinning import Given, with_needed_pins
 from onnxc.tools.verification import records
 from onnxc.tools.verification.gaps import Gap, measure, mismatch
 from onnxc.tools.verification.records import Key, Record, contains, key_of, new_record
@@ -83,6 +86,13 @@ class Trial:
     def fault(self) -> Fault | None:
         return next((outcome.fault for outcome in self.outcomes if outcome.fault), None)
 
+    @property
+    def whole_feed(self) -> dict[str, Any]:
+        """The inputs of the model as it was given, which include those that are pinned."""
+        pins = self.options.constants if isinstance(self.options.constants, Mapping) else {}
+        kinds = {x.name: read_kind(x.type) for x in self.model.graph.input if x.name in pins}
+        return self.feed | {name: np.asarray(pins[name], k.dtype) for name, k in kinds.items()}
+
     def run(self, progress: Progress = lambda *_: None) -> Trial:
         stage, start = IMPORT, perf_counter()
 
@@ -120,13 +130,8 @@ class Trial:
         self._imported, self.feed = imported, feed_for_graph(imported, self.given)
         self._earlier, self.first = Record(imported.graph), new_record(imported.graph, imported)
         if self.with_peer and "onnxruntime" in installed_peers():
-            defined = {value.name for value in imported.graph.inputs}
-            pins = self.options.constants if isinstance(self.options.constants, Mapping) else {}
-            pinned = {
-                v.name: v.data for v in imported.graph.captures if v.name in pins.keys() - defined
-            }
             try:
-                self._earlier = records.run_onnxruntime(self.model, imported, self.feed | pinned)
+                self._earlier = records.run_onnxruntime(self.model, imported, self.whole_feed)
             except Exception as error:  # its exceptions have no common base
                 self.remarks.append(f"ONNX Runtime cannot run the model: {one_line(error)}")
         elif self.with_peer:
@@ -206,6 +211,21 @@ class Trial:
         else:
             name = key if isinstance(key, str) else self._imported.outputs[key].name
         return Fault(name, origins, gap, frozenset(sound))
+
+
+def first_trial(
+    model: onnx.ModelProto,
+    options: Options,
+    inputs: Given,
+    threads: int | None,
+    progress: Progress,
+    *,
+    exhaustive: bool = False,
+) -> Trial:
+    def attempt(pinned: Options, given: Given) -> Trial:
+        return Trial(model, pinned, given, threads, exhaustive=exhaustive).run(progress)
+
+    return with_needed_pins(attempt, model, options, inputs)
 
 
 def _failure(error: Exception) -> Gap:

@@ -19,7 +19,7 @@ from onnxc.runtime.model import thread_count
 from onnxc.tools.arrays import write_arrays
 from onnxc.tools.feeds import describe_shapes, shapes_of
 from onnxc.tools.verification.reducer import Reducer
-from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial
+from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial, first_trial
 from onnxc.tools.wording import counted, printable
 
 Folder = str | os.PathLike[str]
@@ -72,7 +72,7 @@ def investigate(
     progress: Progress = lambda *_: None,
 ) -> Verification:
     thread_count(threads)
-    whole = Trial(read_model(source), options, inputs, threads).run(progress)
+    whole = first_trial(read_model(source), options, inputs, threads, progress)
     lines = [*_table(whole), "", *whole.remarks, *_not_finite(whole)]
     if inputs is None:
         lines[:0] = [f"Generated inputs: {describe_shapes(shapes_of(whole.feed))}", ""]
