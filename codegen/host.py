@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxc.codegen.assembler import SIZE_FUNCTIONS, Assembler
 from onnxc.codegen.host_steps import call_step, without_final_steps
-from onnxc.codegen.kernel import THREADS, Kernel
+from onnxc.codegen.kernel import THREADS, Kernel, Schedule
 from onnxc.codegen.weights import Weights
 from onnxc.ir import dims
 from onnxc.ir.arrays import out_of_range
@@ -19,8 +19,6 @@ from onnxc.ir.primitives import Bind, Entropy, Host, If, Loop, View
 from onnxc.ir.values import Value
 from onnxc.runtime.abi import ENTRY, Call, Status
 from onnxc.runtime.steps import HostStep
-
-Schedule = Callable[[Node, Mapping[Value, Value]], Kernel]
 
 _WORTH_SHARING = 10_000  # cycles; less is done before another core's cache has the data
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from onnxc.ir.dims import Shape, Size, Symbol
 from onnxc.ir.dtypes import DType
+from onnxc.ir.graph import Node
 from onnxc.ir.values import Origin, Value
 
 THREADS = Symbol("threads", "the number of threads", low=1, high=256)
@@ -55,3 +57,6 @@ class Kernel:
     @property
     def stages(self) -> tuple[Kernel, ...]:
         return (*self.earlier, self)
+
+
+Schedule = Callable[[Node, Mapping[Value, Value]], Kernel]  # of a node, and what it overwrites

@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ import onnx
 import onnxc
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.host import HostProgram
+from onnxc.codegen.jobs import Job, results_of
 from onnxc.codegen.kernel import Function
 from onnxc.dumps import Dump
 from onnxc.errors import TargetError
@@ -186,7 +188,7 @@ def build(
     if dump:
         dump.memory_plan(stages[-1].graph)
         _dump_code(dump, program, target)
-    objects = _objects(target.jobs(program), progress)
+    objects = _objects(target.jobs(program), cache, progress)
     if cache.misses:
         cache.trim()
     notes = _notes(model, imported, stages[-1].graph)
@@ -218,11 +220,12 @@ def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[s
     return {"onnxc": onnxc.__version__, "model": summarize(model), "example": example}
 
 
-def _objects(jobs: Sequence[Callable[[], bytes]], progress: Progress) -> list[bytes]:
-    objects = []
-    for number, job in enumerate(jobs):
-        progress("kernels", number, len(jobs))
-        objects.append(job())
+def _objects(jobs: Sequence[Job], cache: Cache, progress: Progress) -> list[bytes]:
+    objects: list[bytes] = []
+    with closing(results_of(jobs, cache)) as results:
+        for result in results:
+            objects.append(result)
+            progress("kernels", len(objects), len(jobs))
     return objects
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.host import HostProgram
 from onnxc.codegen.kernel import Function
+from onnxc.codegen.reuse import reusing
 from onnxc.ir.dims import Shape
 from onnxc.ir.graph import Graph
 from onnxc.targets.cpu.arch import find_arch, without_unused_extensions
@@ -26,7 +27,7 @@ class CpuTarget:
 
     def program(self, graph: Graph, shapes: Sequence[Shape]) -> HostProgram:
         """This also drops from `arch` those of the host's extensions that the code does not use."""
-        program = HostProgram(graph, shapes, partial(schedule, machine=self.arch.machine))
+        program = HostProgram(graph, shapes, reusing(partial(schedule, machine=self.arch.machine)))
         if self._is_detected:
             self.arch = self.host_arch = without_unused_extensions(self.arch, _libraries(program))
         return program

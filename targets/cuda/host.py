@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnxc.codegen.host import HostProgram, Schedule, Step
-from onnxc.codegen.kernel import Function, Kernel
+from onnxc.codegen.host import HostProgram, Step
+from onnxc.codegen.kernel import Function, Kernel, Schedule
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size
 from onnxc.ir.graph import Graph, Node
