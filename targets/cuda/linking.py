@@ -9,13 +9,15 @@ from onnxc.targets.cuda.source import BlockFunction
 _DEFINED = re.compile(r"^define .*?@([\w.]+)\(", re.MULTILINE)
 _DECLARED = re.compile(r'^declare .*?@"([\w.]+)"\(.*', re.MULTILINE)
 
-# The first index that is out of range is reported, and then every later thread leaves at once.
+# The first index that is out of range is reported. Tensors are rubbish from then on, so a kernel
+# that takes indices from them must not run. The others are spared the wait for the fault word.
 _ENTRY = """
 define {linkage}void @{symbol}(i64* %fault, i64 %failures{parameters}) {{
 entry:
   %earlier = load i64, i64* %fault
-  %is_fine = icmp eq i64 %earlier, 0
-  br i1 %is_fine, label %run, label %done
+  %is_too_late = icmp ne i64 %earlier, 0
+  %leaves = and i1 %is_too_late, {looks_up}
+  br i1 %leaves, label %done, label %run
 run:
   %number = call i64 @body({arguments})
   %has_failed = icmp ne i64 %number, 0
@@ -52,6 +54,7 @@ def linked(
     entry = _ENTRY.format(
         linkage=linkage,
         symbol=symbol,
+        looks_up=int(function.looks_up),
         parameters="".join(f", {kind}{promises.get(n, '')} %word{n}" for n, kind in kinds),
         arguments=", ".join(f"{kind} %word{n}" for n, kind in kinds),
     )

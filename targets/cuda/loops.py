@@ -27,6 +27,7 @@ THREADS = 256
 BUSY_BLOCKS = 128  # about one for each multiprocessor of a large GPU
 _BUSY_THREADS = 2 * BUSY_BLOCKS * THREADS
 _STEPS_PER_THREAD = 4  # fewer do not pay for joining the team's totals
+_STEPS_AT_ONCE = 16  # a thread can wait for the loads of this many together
 _STEPS_PER_SHARE = 32  # fewer do not pay for a second kernel
 _FEWEST_NEIGHBOURS = 8  # they read a whole sector of memory
 
@@ -76,13 +77,15 @@ def plan_nest(nest: Nest, block: int | None = None) -> Plan:
     points, steps = parallelism(extent_of(nest.axes)), typical(extent_of(nest.steps))
     threads = block or THREADS
     idle = (block or _BUSY_THREADS) // points
-    if nest.running or not nest.steps:
+    if nest.running or not nest.steps or (not along and steps <= _STEPS_AT_ONCE):
         team = 1
     elif along:
         team = power_of_two(min(steps, max(idle, WARP)), 1, threads)
     else:
         largest = threads // power_of_two(points, 1, _FEWEST_NEIGHBOURS)
         team = power_of_two(min(steps // _STEPS_PER_THREAD, idle), 1, largest)
+    if block is None and team == 1:
+        threads = power_of_two(points // BUSY_BLOCKS, THREADS // 2, THREADS)
     if block is None and isinstance(total := extent_of(nest.axes) * team, int):
         threads = power_of_two(total, WARP, threads)
     return Plan(nest, lanes, along is not None, team, threads)

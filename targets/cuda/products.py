@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from onnxc.codegen.expressions import Lanes, type_name
 from onnxc.codegen.nests import Nest, extent_of
@@ -17,25 +17,16 @@ from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnxc.ir.expr import Apply, Const, Expr, apply, lookups_in
-from onnxc.ir.indexing import Loops, stride_along
+from onnxc.ir.indexing import Loops, loop_variables, stride_along
 from onnxc.ir.primitives import Contract, accumulator
 from onnxc.ir.scalar_ops import SELECTIONS
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.lanes import LANES, ThreadEmitter, Widening, offsets_of, widened
-from onnxc.targets.cuda.loops import BUSY_BLOCKS, Share
-from onnxc.targets.cuda.source import BlockSource, parallelism
+from onnxc.targets.cuda.loops import Share
+from onnxc.targets.cuda.source import BlockSource
 from onnxc.targets.cuda.tiles import OuterProducts, Slab, TensorCores, Tile
 
 FEW_ROWS = 4  # up to this many, a product is better done as matrix times vector
-_SLABS_PER_SHARE = 8
-_MOST_SHARES = 16
-_TILES = (
-    Tile(128, 64, 256),
-    Tile(64, 64, 256),
-    Tile(32, 64, 128),
-    Tile(64, 32, 128),
-    Tile(32, 32, 64),
-)
 
 
 @dataclass(frozen=True)
@@ -52,37 +43,6 @@ class Product:
     @property
     def core(self) -> type[OuterProducts | TensorCores]:
         return TensorCores if self.left.dtype.itemsize == 2 else OuterProducts
-
-    @property
-    def slabs(self) -> Size:
-        return dims.ceil_div(extent_of(self.nest.steps), self.core.depth)
-
-    def tile(self) -> Tile:
-        """Return the largest tile that keeps the GPU busy without much waste, or a small one."""
-        rows, columns = parallelism(extent_of(self.rows)), parallelism(extent_of(self.columns))
-        tiles = _TILES[1:] if self.left.dtype.itemsize == 8 else _TILES
-        fitting = [
-            t for t in tiles if t.rows < max(2 * rows, 33) and t.columns < max(2 * columns, 33)
-        ]
-        fallback = next(t for t in fitting if min(t.rows, t.columns) == 32)
-        tile = next((t for t in fitting if self._blocks(t) >= BUSY_BLOCKS), fallback)
-        is_square = self.core is TensorCores and tile.rows == tile.columns == 64
-        return replace(tile, threads=128) if is_square else tile  # a fragment then serves more sums
-
-    def shares(self, tile: Tile) -> int:
-        """Among how many blocks the steps of a tile are best shared."""
-        if not isinstance(self.slabs, int):
-            return 1
-        wanted = 2 * BUSY_BLOCKS // self._blocks(tile)
-        return max(min(wanted, self.slabs // _SLABS_PER_SHARE, _MOST_SHARES), 1)
-
-    def _blocks(self, tile: Tile) -> int:
-        batch, rows, columns = (
-            parallelism(extent_of(g)) for g in (self.batch, self.rows, self.columns)
-        )
-        if not dims.is_static([extent_of(self.batch)]):
-            batch = dims.evaluate(extent_of(self.batch), lambda _: 1) or 1
-        return batch * -(-rows // tile.rows) * -(-columns // tile.columns)
 
 
 def as_product(nest: Nest, has_tensor_cores: bool) -> Product | None:
@@ -133,17 +93,20 @@ def write_tile(
     """Compute and store the tile that has this corner."""
     dtype = product.nest.terms[0].dtype
     core = product.core(source, tile, dtype)
-    count = dims.ceil_div(product.slabs, share.count)
+    count = dims.ceil_div(extent_of(product.nest.steps), tile.depth * share.count)
     with source.borrowing():
         operands = (
-            _Operand(source, product, product.left, product.rows, top, tile.rows),
-            _Operand(source, product, product.right, product.columns, left, tile.columns),
+            _Operand(source, product, product.left, product.rows, top, tile.rows, tile.depth),
+            _Operand(
+                source, product, product.right, product.columns, left, tile.columns, tile.depth
+            ),
         )
         turn = dims.index("slab", count + 1)
         with source.loop(turn):
             with source.below((turn, count)):
+                source.locate(loop_variables([coming := dims.index("coming", count)]), turn)
                 for operand in operands:
-                    operand.fetch(share.part * count + turn)
+                    operand.fetch(share.part * count + coming)
             with source.below((0, turn)):
                 core.multiply(*(operand.slab(turn + 1) for operand in operands))
             with source.below((turn, count)):
@@ -185,7 +148,10 @@ def _write_epilogue(
 
 
 class _Operand:
-    """Moves slabs from global memory to each thread's registers, and on to shared memory."""
+    """Moves slabs from global memory to each thread's registers, and on to shared memory.
+
+    A thread keeps to the same lines, so it works out once where they are.
+    """
 
     def __init__(
         self,
@@ -195,11 +161,11 @@ class _Operand:
         lines: tuple[Index, ...],
         first: Size,
         count: int,
+        depth: int,
     ) -> None:
-        self._source, self._first, self._count = source, first, count
+        self._source, self._count, self._depth = source, count, depth
         loops = Loops((lines, product.nest.steps), (expr,)).merged()
         (self._lines, self._steps), (self._expr,) = loops.groups, loops.exprs
-        self._depth = product.core.depth
         self._along_steps = _stride(self._expr, self._steps[-1]) < _stride(
             self._expr, self._lines[-1]
         )
@@ -214,6 +180,20 @@ class _Operand:
             self._size = self._depth * self._strides[1]
         self._buffer = source.shared("slabs", expr.dtype, 2 * self._size)
         self._held = source.assign("held", self._zeros(self._pieces * self._width))
+        self._find_place(first)
+
+    def _find_place(self, first: Size) -> None:
+        """Neighbouring threads go along whichever of the steps and the lines is contiguous."""
+        source, thread, width = self._source, self._source.thread, self._width
+        if self._along_steps:
+            team = source.threads // self._count
+            self._line, self._step = thread // team, thread % team * width
+            self._position = source.let("line", first + self._line)
+        else:
+            team = self._count // width
+            self._line, self._step = thread % team * width, thread // team
+            self._position = source.let("line", (first + self._line) // width)
+        source.locate(self._lines, self._position)
 
     def _widen(self) -> Lanes | None:
         loops = self._steps if self._along_steps else self._lines
@@ -243,24 +223,18 @@ class _Operand:
         return Slab(self._buffer, turn % 2 * self._size, *self._strides)
 
     @contextmanager
-    def _each_piece(self) -> Iterator[tuple[Size, Size, Size]]:
-        """Yield the number of each of this thread's pieces, and its line and step in the slab."""
-        source, width, piece = self._source, self._width, dims.index("piece", self._pieces)
-        across = (self._depth if self._along_steps else self._count) // width
-        with source.loop(piece):
-            unit = piece * source.threads + source.thread
-            slow, fast = unit // across, unit % across * width
-            yield (piece, slow, fast) if self._along_steps else (piece, fast, slow)
+    def _each_piece(self) -> Iterator[tuple[Size, Size]]:
+        """Yield the number of each of this thread's pieces, and its step in the slab."""
+        with self._source.loop(piece := dims.index("piece", self._pieces)):
+            yield piece, piece * (self._depth // self._pieces) + self._step
 
     def fetch(self, slab: Size) -> None:
         source = self._source
-        per_line, per_step = (1, self._width) if self._along_steps else (self._width, 1)
-        with self._each_piece() as (piece, line, step):
-            line = source.let("line", (self._first + line) // per_line)
-            step = source.let("step", (slab * self._depth + step) // per_step)
+        with self._each_piece() as (piece, step):
+            step = (slab * self._depth + step) // (self._width if self._along_steps else 1)
             value = source.assign("fetched", self._zeros(self._width))
-            with source.below((line, extent_of(self._lines)), (step, extent_of(self._steps))):
-                source.locate(self._lines, line)
+            limits = (self._position, extent_of(self._lines)), (step, extent_of(self._steps))
+            with source.below(*limits):
                 source.locate(self._steps, step)
                 source.line(
                     f"{value} = {ThreadEmitter(source, self._lanes).values([self._expr])[0]}"
@@ -270,8 +244,8 @@ class _Operand:
     def deposit(self, slab: Slab) -> None:
         source, width = self._source, self._width
         stride = slab.step_stride if self._along_steps else slab.line_stride
-        with self._each_piece() as (piece, line, step):
-            place = f"{source.buffer(slab.buffer)}, {source.size(slab.at(line, step))}"
+        with self._each_piece() as (piece, step):
+            place = f"{source.buffer(slab.buffer)}, {source.size(slab.at(self._line, step))}"
             value = f"part({self._held}, {source.size(piece)}, {width})"
             if stride == 1 or width == 1:
                 source.line(f"store({place}, {width}, {value})")

@@ -21,12 +21,12 @@ from onnxc.ir.values import Value
 from onnxc.runtime.cuda.device import MOST_SHARED_BYTES, WARP
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.lanes import LANES
-from onnxc.targets.cuda.loops import THREADS, Share, write_together
+from onnxc.targets.cuda.loops import BUSY_BLOCKS, THREADS, Share, write_together
 from onnxc.targets.cuda.products import Product, as_product, write_tile
-from onnxc.targets.cuda.source import BlockSource, power_of_two
+from onnxc.targets.cuda.source import BlockSource, parallelism, power_of_two
 from onnxc.targets.cuda.tiles import Tile
 
-_TILE = Tile(32, 64, 128)
+_LOW_BAND, _HIGH_BAND, _COLUMNS, _PRODUCT_THREADS = 16, 32, 64, 128
 _SHORT_ROWS = 4
 _WORKING_BYTES = 15 << 10  # for a product's slabs or a reduction's totals, of 32 bits
 _LONGEST_DYNAMIC_ROW = 512  # room for more would leave fewer blocks running at once
@@ -53,7 +53,9 @@ class Rows:
     def _band(self) -> tuple[int, int]:
         """Return how many rows a block has, and how many threads."""
         if any(isinstance(nest.fold, Contract) for nest in self._nests):
-            return _TILE.rows, _TILE.threads
+            runs = dims.evaluate(self._op.rows // self._length, lambda _: 1)
+            is_busy = runs * parallelism(self._length) >= BUSY_BLOCKS * _HIGH_BAND
+            return _HIGH_BAND if is_busy else _LOW_BAND, _PRODUCT_THREADS
         longest = max(typical(extent_of(nest.axes + nest.steps)) for nest in self._nests)
         if longest <= WARP * LANES:
             return _SHORT_ROWS, _SHORT_ROWS * WARP
@@ -101,9 +103,10 @@ class Rows:
         homes = self._homes(source, shared, self._run * self._length + top)
         for nest in (_rehoused(nest, homes) for nest in self._nests):
             if product := self._as_product(nest):
-                count = dims.ceil_div(extent_of(product.columns), _TILE.columns)
+                tile = Tile(self._height, _COLUMNS, self._threads, product.core.shallowest)
+                count = dims.ceil_div(extent_of(product.columns), _COLUMNS)
                 with source.loop(across := dims.index("tile_column", count)):
-                    write_tile(source, product, _TILE, top, across * _TILE.columns, Share())
+                    write_tile(source, product, tile, top, across * _COLUMNS, Share())
                     source.barrier()
             else:
                 self._write_loops(source, nest, top)

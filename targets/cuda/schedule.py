@@ -20,6 +20,7 @@ from onnxc.targets.cuda.scans import needs_a_block, write_scan
 from onnxc.targets.cuda.scatters import Updates
 from onnxc.targets.cuda.sorting import write_sort
 from onnxc.targets.cuda.source import BlockSource
+from onnxc.targets.cuda.tiling import Tiling, tilings
 
 Stage = Callable[[BlockSource], None]
 
@@ -56,7 +57,8 @@ def _alternatives(node: Node, flatten: Flattener, arch: Arch) -> Iterator[tuple[
         is_thin = dims.is_less(rows, FEW_ROWS + 1) if can_be_thin else 0
         if is_thin != 0:
             yield _loops(nest), is_thin
-        yield _tiles(product), 1 - is_thin
+        for tiling, suits in tilings(product):
+            yield _tiles(product, tiling), (1 - is_thin) * suits
 
 
 def _loops(nest: Nest) -> list[Stage]:
@@ -71,9 +73,9 @@ def _loops(nest: Nest) -> list[Stage]:
     return [partial(write_grid, plan=plan_nest(first), share=share), *_loops(second)]
 
 
-def _tiles(product: Product) -> list[Stage]:
-    tile = product.tile()
-    if (shares := product.shares(tile)) == 1:
+def _tiles(product: Product, tiling: Tiling) -> list[Stage]:
+    tile, shares = tiling.tile, tiling.shares
+    if shares == 1:
         return [partial(write_product, product=product, tile=tile, share=Share())]
     share, first, second = in_two_stages(product.nest, shares)
     partials = replace(product, nest=first)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +13,11 @@ from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Call, Index, Size
 from onnxc.ir.dtypes import DType
+from onnxc.ir.expr import Lookup
 from onnxc.ir.indexing import Flattener, loop_variables, unravel
 from onnxc.ir.polynomial import bounds
 from onnxc.ir.values import Value
-from onnxc.runtime.cuda.device import MOST_BLOCKS
+from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 
 _TYPICAL_TOKENS = 128
@@ -24,11 +25,15 @@ _TYPICAL_TOKENS = 128
 
 @dataclass(frozen=True)
 class BlockFunction(Function):
-    """What each of a block's `threads` runs. It never writes the buffers in `read_only`."""
+    """What each of a block's `threads` runs. It never writes the buffers in `read_only`.
+
+    If it `looks_up`, then where it reads or writes depends on the contents of a tensor.
+    """
 
     threads: int
     shared_bytes: int
     read_only: tuple[int, ...]
+    looks_up: bool
 
 
 class BlockSource(Source):
@@ -49,17 +54,24 @@ class BlockSource(Source):
         self._grid: Size = 0
         self._shared: dict[Value, str] = {}
         self._shared_used = self._shared_bytes = 0
+        self._looks_up = False
 
     def open_grid(self, threads: int, *variables: Size) -> None:
         """Have one block for each point of the variables."""
         loops = loop_variables(variables)
         self.threads, self._grid = threads, dims.product(loop.extent for loop in loops)
         self.thread = self.named("thread", threads, "cuda.threadIdx.x")
-        if len(loops) == 1:
-            self.named(loops[0], 0, "cuda.blockIdx.x")
-        elif loops:
-            extent = dims.minimum(self._grid, MOST_BLOCKS)
-            self.locate(loops, self.named("block", extent, "cuda.blockIdx.x"))
+        block = "cuda.blockIdx.x"
+        for loop in loops[:0:-1]:  # a grid's size fits 32 bits, so each of its factors does
+            extent = self.size(loop.extent)
+            self.named(loop, 0, f"mod32({block}, {extent})")
+            block = self.assign("block", f"div32({block}, {extent})")
+        if loops:
+            self.named(loops[0], 0, block)
+
+    def remember(self, key: Hashable, name: str) -> str:
+        self._looks_up |= isinstance(key, Lookup)
+        return super().remember(key, name)
 
     def named(self, name: str | Index, extent: Size, text: str) -> Size:
         """Define an index by Python text."""
@@ -84,10 +96,13 @@ class BlockSource(Source):
     @contextmanager
     def in_turns(self, name: str, count: Size, member: Size, team: Size) -> Iterator[Size]:
         """Deal `range(count)` out to the members of a team. Yield what this one has now."""
-        turn = dims.index(f"{name}_turn", dims.ceil_div(count, team))
-        with self.loop(turn):
+        turns = dims.ceil_div(count, team)
+        if count % team != 0 and turns != 1:
+            # Without a test in the loop, the loads of several turns can be under way at once.
+            turns = self.let("turns", dims.ceil_div(count + team - member, team) - 1)
+        with self.loop(turn := dims.index(f"{name}_turn", turns)):
             position = self.let(name, turn * team + member)
-            with self.scope() if count % team == 0 else self.below((position, count)):
+            with self.below((position, count)) if turns == 1 else self.scope():
                 yield position
 
     def barrier(self) -> None:
@@ -146,6 +161,7 @@ class BlockSource(Source):
         fields: dict[str, Any] = vars(kernel.function) | {
             "threads": self.threads,
             "read_only": read_only,
+            "looks_up": self._looks_up,
         }
         return replace(kernel, function=BlockFunction(**fields, shared_bytes=self._shared_bytes))
 
@@ -153,7 +169,8 @@ class BlockSource(Source):
 def parallelism(size: Size) -> int:
     """Guess how much work there is to spread. Too little costs more than too much, so guess low."""
     smallest = dims.evaluate(size, lambda symbol: int(min(max(1, symbol.low), symbol.high)))
-    return max(smallest, min(dims.typical(size), _TYPICAL_TOKENS), 1)
+    # A large factor is likely to be the size of an image, and the rest of it the batch.
+    return smallest if smallest >= WARP else max(min(dims.typical(size), _TYPICAL_TOKENS), 1)
 
 
 def power_of_two(number: int, low: int, high: int) -> int:

@@ -18,11 +18,21 @@ from onnxc.targets.cuda.source import BlockSource
 
 @dataclass(frozen=True)
 class Tile:
-    """What one block computes of a product."""
+    """What one block computes of a product, taking `depth` steps at a time."""
 
     rows: int
     columns: int
     threads: int
+    depth: int
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def sums(self) -> int:
+        """How many each thread has."""
+        return self.rows * self.columns // self.threads
 
 
 @dataclass(frozen=True)
@@ -46,19 +56,25 @@ class Slab:
 class OuterProducts:
     """Each thread has a small rectangle of sums, and adds an outer product for each step."""
 
-    depth = 16
+    shallowest = 16
     reads_along_steps = False
 
+    @staticmethod
+    def cycles(tile: Tile) -> float:
+        """For which a warp holds its scheduler, or its share of shared memory, in one slab."""
+        loads = 1 + -(-tile.sums // LANES**2)
+        return tile.depth * max(tile.sums + loads, 8 * loads)
+
     def __init__(self, source: BlockSource, tile: Tile, dtype: DType) -> None:
-        self._source = source
-        self._height = tile.rows * tile.columns // (tile.threads * LANES)
-        across = tile.columns // LANES
-        self._row = source.let("own_row", source.thread // across * self._height)
-        self._column = source.let("own_column", source.thread % across * LANES)
+        self._source, self._depth, self._height = source, tile.depth, tile.sums // LANES
+        # Four threads make a square, since lanes that read the same address share a transfer.
+        square, corner, across = source.thread // 4, source.thread % 4, tile.columns // LANES // 2
+        self._row = source.let("own_row", (square // across * 2 + corner // 2) * self._height)
+        self._column = source.let("own_column", (square % across * 2 + corner % 2) * LANES)
         self._sums = source.assign("sums", f"spread({type_name(dtype)}(0), {self._height * LANES})")
 
     def multiply(self, left: Slab, right: Slab) -> None:
-        source, step = self._source, dims.index("k", self.depth)
+        source, step = self._source, dims.index("k", self._depth)
         with source.loop(step):
             factors = (
                 f"load({source.buffer(slab.buffer)}, {source.size(slab.at(line, step))}, {count})"
@@ -78,26 +94,32 @@ class OuterProducts:
 
 
 class TensorCores:
-    """Each warp has a rectangle of sums 32 wide, in the fragments of `mma.m16n8k16`."""
+    """Each warp has a rectangle of sums, in the fragments of `mma.m16n8k16`."""
 
-    depth = 32
+    shallowest = 32
     reads_along_steps = True  # or along lines: `ldmatrix` can transpose
 
+    @staticmethod
+    def cycles(tile: Tile) -> float:
+        """Loading the fragments takes longer than multiplying them."""
+        return tile.depth * (2 + tile.sums / 16)
+
     def __init__(self, source: BlockSource, tile: Tile, dtype: DType) -> None:
-        self._source = source
-        height, across = tile.rows * tile.columns // tile.threads, tile.columns // WARP
+        self._source, self._depth = source, tile.depth
+        self._width = width = min(tile.sums * WARP // 16, 32)
+        height, across = tile.sums * WARP // width, tile.columns // width
         warp = source.thread // WARP
         self._lane = source.let("warp_lane", source.thread % WARP)
         self._row = source.let("warp_row", warp // across * height)
-        self._column = source.let("warp_column", warp % across * WARP)
+        self._column = source.let("warp_column", warp % across * width)
         self._rows = range(0, height, 16)
         self._sums = {
             corner: source.assign("sums", f"spread({type_name(dtype)}(0), 4)")
-            for corner in product(self._rows, range(0, WARP, 8))
+            for corner in product(self._rows, range(0, width, 8))
         }
 
     def multiply(self, left: Slab, right: Slab) -> None:
-        source, turn = self._source, dims.index("k", self.depth // 16)
+        source, turn = self._source, dims.index("k", self._depth // 16)
         low, high = self._lane // 8 % 2 * 8, self._lane // 16 * 8
         with source.loop(turn):
             # A's four 8x8 matrices go down and then across, and so do those of two of B.
@@ -106,7 +128,7 @@ class TensorCores:
             }
             columns = {
                 n: self._load("b", right, self._column + 16 * n + high, turn * 16 + low)
-                for n in range(2)
+                for n in range(self._width // 16)
             }
             for (row, column), sums in self._sums.items():
                 fragment = f"part({columns[column // 16]}, {column // 8 % 2}, 4)"

@@ -52,8 +52,8 @@ def test_the_order_of_warps_exposes_a_missing_barrier(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "pattern", "replacement", "complaint"),
     [
-        (NEGATION, "< 250", "< 251", "thread 250 of block 0 touches byte 4000 of buffer 0"),
-        (NEGATION, r"store\(out0, ", "store(out0, 4 + ", "thread 249 .* byte 4000 of buffer 1"),
+        (NEGATION, "< 250", "< 251", "thread 122 of block 1 touches byte 4000 of buffer 0"),
+        (NEGATION, r"store\(out0, ", "store(out0, 4 + ", "thread 121 .* byte 4000 of buffer 1"),
         (NEGATION, r"store\(out0, ", "store(out0, -4 + ", "byte -16 of buffer 1"),
         (NEGATION, r"load\(x0, ", "load(x0, 1 + ", "misaligned access at byte 4"),
         (TOTAL, r"store\(posted0, ", "store(posted0, 1 + ", "byte 1024 of shared memory"),

@@ -59,10 +59,10 @@ def test_attention_is_one_kernel(kind, tokens, tolerance):
     assert traits == ([(True, False), (True, True)] if tokens == "n" else [(False, False)])
 
 
-def test_few_rows_take_another_kernel():
+def test_the_number_of_rows_picks_the_kernel():
     model = parse("(float[n, 36] x) => (float[n, 70] y) { y = MatMul(x, w) }", w=floats(36, 70))
-    check_on_device(model, *({"x": floats(n, 36)} for n in (0, 1, 4, 5, 33)))
-    assert ["add_outer" in source for source in sources(model)] == [False, True]
+    check_on_device(model, *({"x": floats(n, 36)} for n in (0, 1, 4, 5, 33, 20_001)))
+    assert ["add_outer" in source for source in sources(model)] == [False, True, True]
 
 
 @pytest.mark.parametrize(
