@@ -74,7 +74,8 @@ class Printer:
         yield f"{targets} = {self._op(op)}" if targets else self._op(op)
         yield from definitions
         if isinstance(op, Fused):
-            yield from (line for member in op.body for line in self.node(member))
+            for first, *rest in map(self.node, op.body):
+                yield from (first, *(f"  {line}" for line in rest))
         elif not isinstance(op, Operator):
             for title, graph in self._fields(op):
                 if isinstance(graph, Graph):
