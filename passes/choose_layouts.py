@@ -7,11 +7,20 @@ from dataclasses import replace
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Shape, Size, typical
-from onnxc.ir.expr import Expr, Load, Rewriter, binding, guard, inside, load
+from onnxc.ir.expr import Expr, Load, Rewriter, binding, guard, inside, load, scalar
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.indexing import Flattener, Loops, loop_variables, offset_of, stride_along
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import PaddedLoad, as_padded_load, conjuncts, is_weight, loads_of
+from onnxc.ir.patterns import (
+    PaddedLoad,
+    as_dot,
+    as_filled_load,
+    as_padded_load,
+    conjuncts,
+    is_weight,
+    loads_of,
+    unwidened,
+)
 from onnxc.ir.polynomial import as_atom, variables_of
 from onnxc.ir.primitives import Contract, Map, Reduce
 from onnxc.ir.values import Value
@@ -37,7 +46,8 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
         if isinstance(node.op, Contract) and is_weight(node.op.right):
             if _suits_planes(node, machine):
                 return [node]
-            before, node = _with_dense_rows(_with_ordered_steps(node), conversions)
+            node = _with_whole_words(_with_ordered_steps(node), machine)
+            before, node = _with_dense_rows(node, conversions)
             order = _channels_last(node)
         elif isinstance(node.op, Reduce) or (isinstance(node.op, Map) and not is_final(node)):
             order = _inherited(node)
@@ -119,7 +129,7 @@ def _with_ordered_steps(node: Node) -> Node:
     old = dims.indices(op.extents, "k")
     loops = Loops((tuple(loop_variables(old)),), (Flattener()(op.left),), old).split()
     left, right = map(Rewriter(binding(old, loops.offsets)), op.exprs())
-    steps, padded = loops.groups[0], as_padded_load(_uncast(left))
+    steps, padded = loops.groups[0], as_filled_load(_uncast(left))
     if padded and len(steps) > 1:
         outputs = set(loop_variables(dims.indices(node.output.shape)))
         steps = tuple(sorted(steps, key=lambda step: _step_rank(step, padded, outputs)))
@@ -130,9 +140,23 @@ def _with_ordered_steps(node: Node) -> Node:
 
 def _uncast(expr: Expr) -> Expr:
     """Return an operand as it is stored, without widening or zero points."""
-    if len(expr.loads) == 1 and not as_padded_load(expr):
-        return expr.loads[0]
-    return expr
+    expr = unwidened(expr)
+    return expr.loads[0] if len(expr.loads) == 1 and not as_filled_load(expr) else expr
+
+
+def _with_whole_words(node: Node, machine: Machine) -> Node:
+    """Lengthen the innermost step with weights of zero, to suit a dot-product instruction."""
+    op = node.op
+    assert isinstance(op, Contract)
+    dot, steps = as_dot(op.left, op.right, machine), loop_variables(dims.indices(op.extents, "k"))
+    if dot is None or not steps or (inner := _innermost_loop(node, steps)) is not steps[-1]:
+        return node
+    extents = (*op.extents[:-1], dims.round_up(inner.extent, dot.length))
+    longer, padded = dims.indices(extents, "k")[-1], as_filled_load(dot.left)
+    exists, lengthened = scalar(longer) < inner.extent, Rewriter({inner: longer})
+    left = guard(exists, lengthened(dot.left), padded.fill if padded else 0).cast(op.left.dtype)
+    right = guard(exists, lengthened(dot.right), 0).cast(op.right.dtype)
+    return replace(node, op=Contract(extents, left, right))
 
 
 def _step_rank(step: Index, padded: PaddedLoad, outputs: set[Index]) -> tuple[bool, int]:
@@ -156,7 +180,10 @@ def _with_dense_rows(
     """Copy the input, if the innermost step is not contiguous in it, or is short and padded."""
     op = node.op
     assert isinstance(op, Contract)
-    padded, steps = as_padded_load(op.left), loop_variables(dims.indices(op.extents, "k"))
+    padded, steps = (
+        as_filled_load(unwidened(op.left)),
+        loop_variables(dims.indices(op.extents, "k")),
+    )
     if padded is None or not steps:
         return [], node
     access, inner = padded.access, _innermost_loop(node, steps)
@@ -171,12 +198,13 @@ def _with_dense_rows(
     order = sorted(range(len(sizes)), key=lambda axis: axis == axes[0])
     shape = tuple(sizes[axis] for axis in order)
     at = [dims.indices(shape)[order.index(axis)] + low for axis, low in enumerate(lows)]
-    body = guard(inside(at, source.shape), load(source, at), 0)
+    body = guard(inside(at, source.shape), load(source, at), padded.fill)
     is_new = (body, shape) not in conversions
     copy = conversions.setdefault((body, shape), Value(source.dtype, shape))
     left = load(copy, (access.indices[axis] - lows[axis] for axis in order))
     if box is None:
         left = Rewriter(replaced={access: left})(op.left)
+    left = left.cast(op.left.dtype)
     copies = [Node(Map(body), (copy,), node.origins)] if is_new else []
     return copies, replace(node, op=replace(op, left=left))
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 from onnxc.errors import InputError
 from onnxc.ir import dims
+from onnxc.ir.codes import BYTES
 from onnxc.ir.dtypes import BOOL
 from onnxc.ir.expr import Load
 from onnxc.ir.graph import Graph, Node
@@ -64,7 +65,8 @@ class _Folder:
     def _is_worth_storing(self, node: Node, primitives: Sequence[Node], root: Value | None) -> bool:
         size, stored = sum(map(_bytes, node.outputs)), _bytes(root) if root else 0
         is_narrow = root and root.dtype.itemsize < 4 and root.dtype != BOOL
-        if is_narrow and stored >= _SMALLEST_WEIGHT:
+        is_quantized = root and root.dtype in BYTES and len(root.shape) > 1
+        if is_quantized or (is_narrow and stored >= _SMALLEST_WEIGHT):
             return size <= stored  # a quantized or half-precision weight stays narrow
         ops = [member.op for member in primitives if not isinstance(member.op, Operator)]
         only_moves = all(

@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 
 from onnxc.ir import dims
+from onnxc.ir.codes import as_decoding, as_encoding
 from onnxc.ir.dims import Shape
 from onnxc.ir.expr import Apply, Expr, Load, Rewriter, binding, load, lookups_in, subexpressions
 from onnxc.ir.graph import Graph, Node, Refusal, merged_origins
@@ -44,17 +45,26 @@ def _inline_free(graph: Graph) -> Graph:
 
     def rewrite(node: Node) -> list[Node]:
         candidate = inlined(node, free)
+        if isinstance(node.op, Contract):  # it would dequantize each element many times
+            candidate = inlined(node, {v: free[v] for v in node.inputs if _is_plain(free.get(v))})
         if candidate is not node and _size(candidate) <= max(_LARGEST_EXPRESSION, 2 * _size(node)):
             node = candidate
-        if isinstance(node.op, Map) and _is_free(node.op.body):
+        if isinstance(node.op, Map) and is_free(node.op.body):
             free[node.output] = node
         return [node]
 
     return graph.rewritten(rewrite).pruned()
 
 
-def _is_free(body: Expr) -> bool:
-    """Moving and widening data is free. So is unpacking a weight, which saves reading memory."""
+def _is_plain(node: Node | None) -> bool:
+    if node is None:
+        return False
+    [body] = node.op.exprs()
+    return is_weight(body) or len(body.operands) < 2
+
+
+def is_free(body: Expr) -> bool:
+    """Moving and widening data is free. So is dequantizing, which saves reading memory."""
     parts = subexpressions(body)
     sizes = [size for part in parts for size in part.sizes]
     if len(list(dims.nested_atoms(*sizes))) > _MOST_INDEX_ATOMS:
@@ -63,6 +73,8 @@ def _is_free(body: Expr) -> bool:
         return len(parts) <= _LARGEST_FREE_EXPRESSION
     if not body.loads:
         return len(parts) <= 4
+    if as_decoding(body) and not lookups_in(*sizes):
+        return len(parts) <= _LARGEST_FREE_EXPRESSION
     if isinstance(body, Apply) and body.op == "cast":
         [operand] = body.operands
         body = operand if operand.dtype.itemsize <= body.dtype.itemsize else body
@@ -77,14 +89,17 @@ def _inline_single_uses(graph: Graph) -> Graph:
     """Consumers come first, so that a map whose readers have merged has only one left."""
     nodes = dict(enumerate(graph))
     readers: dict[Value, set[int]] = {value: {_CALLER} for value in graph.outputs}
-    refusals = list(graph.refusals)
+    refusals, latest = list(graph.refusals), _latest_contractions(graph)
     for position in reversed(range(len(graph.nodes))):
         node, home = nodes[position], position
         found = readers.get(node.output, set()) if isinstance(node.op, Map) else set()
         if len(found) == 1 and found != {_CALLER}:
             [reader] = found
             merged = inlined(nodes[reader], {node.output: node})
-            if reason := _obstacle(node, nodes[reader], merged):
+            reason = _obstacle(node, nodes[reader], merged)
+            if latest[position] not in (None, latest[reader]) and as_encoding(node.op.exprs()[0]):
+                reason = "the codes are smaller to store than the sums that they come from"
+            if reason:
                 refusals.append(Refusal(node.origins, nodes[reader].origins, reason))
             else:
                 nodes[reader], home = merged, reader
@@ -92,6 +107,17 @@ def _inline_single_uses(graph: Graph) -> Graph:
         for value in node.inputs:
             readers.setdefault(value, set()).add(home)
     return graph.with_nodes(nodes.values(), refusals=tuple(refusals)).pruned()
+
+
+def _latest_contractions(graph: Graph) -> list[int | None]:
+    """Return for each map the position of the contraction that it could be the epilogue of."""
+    heads: dict[Value, int] = {}
+    for position, node in enumerate(graph):
+        if isinstance(node.op, Contract):
+            heads[node.output] = position
+        elif isinstance(node.op, Map) and (found := [heads[v] for v in node.inputs if v in heads]):
+            heads[node.output] = max(found)
+    return [heads.get(node.output) if isinstance(node.op, Map) else None for node in graph]
 
 
 def _is_copied_anyway(producer: Node, contraction: Node) -> bool:

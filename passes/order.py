@@ -11,6 +11,7 @@ from onnxc.ir.machine import Machine
 from onnxc.ir.primitives import If, Loop
 from onnxc.passes.choose_layouts import choose_layouts
 from onnxc.passes.fold_constants import fold_constants
+from onnxc.passes.fold_scales import fold_scales
 from onnxc.passes.fuse_blocks import fuse_blocks
 from onnxc.passes.fuse_epilogues import fuse_epilogues
 from onnxc.passes.fuse_rows import fuse_rows
@@ -19,6 +20,7 @@ from onnxc.passes.lower import lower
 from onnxc.passes.pack_weights import pack_weights
 from onnxc.passes.plan_memory import plan_memory
 from onnxc.passes.simplify import simplify
+from onnxc.passes.use_integers import use_integers
 from onnxc.passes.use_reciprocals import use_reciprocals
 from onnxc.passes.use_winograd import use_winograd
 
@@ -60,10 +62,12 @@ PASSES = (
     Pass(lower, 0),
     Pass(fold_constants, 1),
     Pass(simplify, 1),
+    Pass(use_integers, 2),
     Pass(inline_maps, 2),
     Pass(choose_layouts, 3),
     Pass(use_winograd, 3),
     Pass(pack_weights, 3),
+    Pass(fold_scales, 3),
     Pass(use_reciprocals, 3),
     Pass(fuse_epilogues, 2),
     Pass(fuse_blocks, 2),

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size
-from onnxc.ir.dtypes import BFLOAT16, INT8, UINT8, DType
-from onnxc.ir.expr import Apply, Const, Expr, Load, const, lookups_in, subexpressions
+from onnxc.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from onnxc.ir.expr import Apply, Const, Expr, Load, apply, const, lookups_in, subexpressions
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import offset_of, own_offset, ravel
+from onnxc.ir.machine import Machine
 from onnxc.ir.polynomial import Atom, as_atom, variables_of
 from onnxc.ir.primitives import Contract, Fused
+from onnxc.ir.scalar_ops import SELECTIONS
 from onnxc.ir.values import Value
 
 _LONGEST_UNROLLED = 8
@@ -47,9 +49,46 @@ def as_padded_load(expr: Expr) -> PaddedLoad | None:
     return padded if padded and padded.fill is const(0, expr.dtype) else None
 
 
-def dot_length(left: DType, right: DType) -> int | None:
-    """Return how many products of these types a dot-product instruction sums in each lane."""
-    return {(UINT8, INT8): 4, (BFLOAT16, BFLOAT16): 2}.get((left, right))
+def stored_as(expr: Expr, dtype: DType) -> Expr | None:
+    """Return an operand as it is before it is widened from this type."""
+    if isinstance(expr, Const):
+        return expr.cast(dtype) if expr.cast(dtype).cast(expr.dtype) is expr else None
+    if isinstance(expr, Apply) and expr.op == "cast" and expr.operands[0].dtype == dtype:
+        return expr.operands[0] if dtype.itemsize < expr.dtype.itemsize else None
+    if isinstance(expr, Apply) and expr.op in SELECTIONS:
+        chosen, otherwise = (stored_as(arm, dtype) for arm in expr.operands[1:])
+        if chosen is not None and otherwise is not None:
+            return apply(expr.op, expr.operands[0], chosen, otherwise)
+    return None
+
+
+def unwidened(expr: Expr) -> Expr:
+    """Return an operand in the type that it is loaded as, if it is only widened from that."""
+    candidates = (stored_as(expr, access.dtype) for access in expr.loads)
+    return next((stored for stored in candidates if stored is not None), expr)
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Narrow operands, of which one instruction multiplies and sums a word at a time."""
+
+    left: Expr
+    right: Expr
+
+    @property
+    def length(self) -> int:
+        return 4 // self.left.dtype.itemsize
+
+
+def as_dot(left: Expr, right: Expr, machine: Machine) -> Dot | None:
+    """Bytes gain even without the instruction, but bfloat16 is then better widened."""
+    types = {INT32: (UINT8, INT8)}
+    if BFLOAT16.name in machine.dot_types:
+        types[FLOAT32] = BFLOAT16, BFLOAT16
+    if not machine.tiles_blocks or left.dtype not in types:
+        return None
+    a, b = map(stored_as, (left, right), types[left.dtype])
+    return None if a is None or b is None else Dot(a, b)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
+
+import numpy as np
 
 from onnxc.codegen.nests import Nest, extent_of
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, Symbol
-from onnxc.ir.dtypes import DType
-from onnxc.ir.expr import Apply, Expr, Load, Rewriter, lookups_in
-from onnxc.ir.indexing import ravel, stride_along, unravel
+from onnxc.ir.dtypes import INT32, UINT8, DType
+from onnxc.ir.expr import Expr, Load, Rewriter, guard, lookups_in, scalar
+from onnxc.ir.indexing import loop_variables, ravel, stride_along, unravel
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import PaddedLoad, as_filled_load, dot_length
+from onnxc.ir.patterns import Dot, PaddedLoad, as_dot, as_filled_load
 from onnxc.ir.polynomial import Atom, variables_of
 from onnxc.ir.primitives import Contract
 from onnxc.targets.cpu.tiles import Tile
@@ -26,7 +29,10 @@ _FEW_ROWS = 16
 
 @dataclass(frozen=True)
 class Product:
-    """Where one instruction sums a `group` of narrow products, a step stands for such a group."""
+    """Where one instruction sums a group of narrow products, a step stands for such a group.
+
+    The operands then have their stored types, and `member` counts within the group.
+    """
 
     nest: Nest
     machine: Machine
@@ -36,7 +42,27 @@ class Product:
     steps: tuple[Index, ...]
     row_operand: Expr
     panel_operand: Expr
-    group: int = 1
+    member: Index | None = None
+
+    @property
+    def group(self) -> int:
+        return dims.typical(self.member.extent) if self.member else 1
+
+    def at_member(self, operand: Expr, member: int) -> Expr:
+        return Rewriter({self.member: member})(operand) if self.member else operand
+
+    @property
+    def panel_word(self) -> Expr:
+        """What a panel holds for one step and column."""
+        operand = self.panel_operand
+        if not self.member:
+            return operand
+        bits = operand.bitcast(np.dtype(f"u{operand.dtype.itemsize}")).cast(INT32)
+        first, *others = (self.at_member(bits, member) for member in range(self.group))
+        return sum((x << 32 // self.group * n for n, x in enumerate(others, 1)), first)
+
+    def _holds_words(self, access: Load) -> bool:
+        return not self.member or stride_along(access.indices[0], self.member) == 1
 
     @property
     def dtype(self) -> DType:
@@ -85,7 +111,9 @@ class Product:
         access = Rewriter({self.column: column})(self.panel_operand)
         if not isinstance(access, Load) or lookups_in(*access.indices):
             return None
-        [offset], steps = access.indices, self.steps
+        if not self._holds_words(access):
+            return None
+        [offset], steps = self.at_member(access, 0).sizes, self.steps
         strides = [stride_along(offset, loop) for loop in steps]
         if stride_along(offset, self.lane) != self.group or strides[-1] is None:
             return None
@@ -94,13 +122,16 @@ class Product:
         is_dense = strides[-1] == self.width * self.group
         if not (is_dense or self.is_depthwise or dims.at_most(extent_of(self.rows), _FEW_ROWS)):
             return None  # far-apart rows of a panel would crowd a few sets of the cache
-        return access if self.fills_vectors or dims.in_range(offset, access.source.size) else None
+        is_inside = self.fills_vectors or dims.in_range(offset, access.source.size)
+        return cast(Load, self.at_member(access, 0)) if is_inside else None
 
     @cached_property
     def rows_in_place(self) -> PaddedLoad | None:
         """The row operand, if its innermost loop has a fixed stride and never meets padding."""
         padded, inner = as_filled_load(self.row_operand), self.inner_loop
-        if padded is None or any(inner in test.variables for test in padded.conditions):
+        if padded is None or not self._holds_words(padded.access):
+            return None
+        if any(test.variables & {inner, self.member} for test in padded.conditions):
             return None
         stride = stride_along(padded.access.indices[0], inner)
         if padded.conditions or self.is_depthwise:
@@ -136,31 +167,25 @@ def as_product(nest: Nest, machine: Machine) -> Product | None:
     batch = tuple(loop for loop in outer if loop in panel_operand.variables)
     rows = tuple(loop for loop in outer if loop not in batch)
     product = Product(nest, machine, batch, rows, column, nest.steps, row_operand, panel_operand)
+    if dot := as_dot(row_operand, panel_operand, machine):
+        product = _narrowed(product, dot)
     if product.is_depthwise:
         can_load = product.rows_in_place and (product.fills_vectors or machine.has_masks)
         return product if rows and can_load else None
-    product = _grouped(product) or product
     return product if rows or product.panel_in_place is not None else None
 
 
-def _grouped(product: Product) -> Product | None:
-    """Return the product over groups of narrow elements, if both operands hold them in words."""
+def _narrowed(product: Product, dot: Dot) -> Product:
+    """Return the product of the stored operands, with its innermost step cut into words."""
+    narrow = replace(product, row_operand=dot.left, panel_operand=dot.right)
+    if product.is_depthwise:  # it has no words to sum, and widens bytes as it loads them
+        return narrow if dot.left.dtype == UINT8 else product
     *steps, inner = product.steps
-    casts = product.row_operand, product.panel_operand
-    stored = [x.operands[0] for x in casts if isinstance(x, Apply) and x.op == "cast"]
-    if len(stored) < 2 or not steps or dot_length(*(x.dtype for x in stored)) != inner.extent:
-        return None
-    for padded in map(as_filled_load, stored):
-        if padded is None or any(inner in test.variables for test in padded.conditions):
-            return None
-        if stride_along(padded.access.indices[0], inner) != 1:
-            return None
-    row_operand, panel_operand = map(Rewriter({inner: 0}), stored)
-    grouped = replace(
-        product,
-        steps=tuple(steps),
-        row_operand=row_operand,
-        panel_operand=panel_operand,
-        group=dims.typical(inner.extent),
-    )
-    return grouped if grouped.rows_in_place and grouped.panel_in_place is not None else None
+    word = dims.index(f"{inner}w", dims.ceil_div(inner.extent, dot.length))
+    member = Index("member", dot.length)
+    position = word * dot.length + member.dim
+    exists = scalar(position) < inner.extent
+    left, right = (guard(exists, Rewriter({inner: position})(x), 0) for x in (dot.left, dot.right))
+    if not (steps := [*steps, *loop_variables([word])]):
+        return product
+    return replace(narrow, steps=tuple(steps), row_operand=left, panel_operand=right, member=member)

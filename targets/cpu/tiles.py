@@ -191,7 +191,7 @@ class _Loop:
         if prefetches:  # for reading, into the second-level cache
             hints = (("i32", hint) for hint in "021")
             self._call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
-        weights = [self._get(self._words, self._at(panel, c * self._vector_bytes)) for c in columns]
+        weights = [self._vector(panel, column, "sext") for column in columns]
         for row, start in enumerate(rows):
             address = self._at(start, offset)
             if tile.form.startswith("depthwise"):
@@ -211,15 +211,27 @@ class _Loop:
         self._set("ptr", "%next", self._at(ahead, "%ahead_step"))
 
     def _row_vector(self, row: str, column: int) -> str:
-        address, lanes = self._at(row, column * self._vector_bytes), self._tile.lanes
+        lanes = self._tile.lanes
         if self._tile.form == "depthwise" or column < self._vectors - 1:
-            return self._get(self._words, address)
+            return self._vector(row, column, "zext")
         left = self._value(f"trunc i64 {self._value(f'sub i64 %width, {column * lanes}')} to i32")
         ramp = ", ".join(f"i32 {lane}" for lane in range(lanes))
         mask = self._value(f"icmp slt <{lanes} x i32> <{ramp}>, {self._broadcast('i32', left)}")
-        name = f"llvm.masked.load.v{lanes}{short_type(self._tile.dtype)}.p0"
-        operands = ("ptr", address), ("i32", "1"), (f"<{lanes} x i1>", mask)
-        return self._call(self._words, name, *operands, (self._words, "zeroinitializer"))
+        return self._vector(row, column, "zext", mask)
+
+    def _vector(self, start: str, column: int, extension: str, mask: str | None = None) -> str:
+        """A depthwise tile puts each byte in a word of its own."""
+        tile = self._tile
+        is_byte = tile.stored != tile.dtype and tile.form.startswith("depthwise")
+        kind = f"<{tile.lanes} x i8>" if is_byte else self._words
+        address = self._at(start, column * (tile.lanes if is_byte else self._vector_bytes))
+        if mask is None:
+            vector = self._get(kind, address)
+        else:
+            name = f"llvm.masked.load.v{tile.lanes}{'i8' if is_byte else short_type(tile.dtype)}.p0"
+            operands = ("ptr", address), ("i32", "1"), (f"<{tile.lanes} x i1>", mask)
+            vector = self._call(kind, name, *operands, (kind, "zeroinitializer"))
+        return self._value(f"{extension} {kind} {vector} to {self._words}") if is_byte else vector
 
     def _broadcast(self, kind: str, element: str) -> str:
         vector, order = (f"<{self._tile.lanes} x {k}>" for k in (kind, "i32"))

@@ -16,7 +16,7 @@ from onnxc.codegen.nests import Nest, Store, extent_of
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
-from onnxc.ir.dtypes import INT64
+from onnxc.ir.dtypes import INT32, INT64
 from onnxc.ir.expr import Expr, Rewriter, const, load, scalar
 from onnxc.ir.indexing import loop_variables, ravel, stride_along
 from onnxc.ir.machine import TALLEST_TILE
@@ -173,7 +173,8 @@ class ProductWriter:
     def _panel_scratch(self, count: Size, panel: Size) -> tuple[Value, Size]:
         product = self._product
         size = product.depth * product.width
-        copy = self._source.scratch("columns", self._dtype, count * size)
+        dtype = INT32 if product.member else product.panel_operand.dtype
+        copy = self._source.scratch("columns", dtype, count * size)
         return copy, panel * size + product.step * product.width + product.lane.dim
 
     def _copy_panel(self, copy: Value, offset: Size, width: Size) -> None:
@@ -182,10 +183,10 @@ class ProductWriter:
         if not product.fills_vectors:  # stray bits in the last vector could be slow subnormals
             lane = dims.index("lane", lanes)
             last = Rewriter({product.lane: (width - 1) // lanes * lanes + lane}).size(offset)
-            self._write([*steps, lane], [Store(copy, last, const(0, self._dtype))])
+            self._write([*steps, lane], [Store(copy, last, const(0, copy.dtype))])
         lane = dims.index("lane", width)
         column = product.panel * product.width + product.lane.dim
-        element = Rewriter({product.column: column})(product.panel_operand)
+        element = Rewriter({product.column: column})(product.panel_word)
         placed = Rewriter({product.lane: lane})
         self._write([*steps, lane], [Store(copy, placed.size(offset), placed(element))])
 
@@ -196,9 +197,12 @@ class ProductWriter:
         slot = Index("slot", TALLEST_TILE)
         row = tile * self._height + slot.dim
         if product.rows_in_place:
-            operand = Rewriter(product.at_row(block.top + row))(product.row_operand)
+            first = product.at_member(product.row_operand, 0)
+            operand = Rewriter(product.at_row(block.top + row))(first)
         else:
-            operand = load(self._copy_rows(block), [row * product.depth + product.step])
+            operand = load(
+                self._copy_rows(block), [(row * product.depth + product.step) * product.group]
+            )
         padded = as_filled_load(operand)
         assert padded is not None
         [offset] = padded.access.indices
@@ -240,10 +244,13 @@ class ProductWriter:
 
     def _copy_rows(self, block: Block) -> Value:
         product, row = self._product, dims.index("row", block.count)
-        copy = self._source.scratch("rows", self._dtype, block.most * product.depth)
         element = Rewriter(product.at_row(block.top + row))(product.row_operand)
-        store = Store(copy, row * product.depth + product.step, element)
-        self._write([row, *(k.dim for k in product.steps)], [store])
+        length, member = product.depth * product.group, product.member.dim if product.member else 0
+        copy = self._source.scratch("rows", element.dtype, block.most * length)
+        store = Store(copy, row * length + product.step * product.group + member, element)
+        steps = loop_variables([*(k.dim for k in product.steps), member])
+        nest = Nest(tuple(steps), (store,)).simplified()
+        self._write([row, *(k.dim for k in nest.axes)], nest.stores)
         return copy
 
     def _write_tiles(self, block: Block, operands: _Operands, width: Size) -> None:
@@ -295,18 +302,18 @@ class ProductWriter:
         origin: dict[Atom, Size] = dict.fromkeys((*product.steps, product.lane), 0)
         start = Rewriter(origin | {outermost: call.start}).size(operands.offset)
 
-        group, tile = product.group, product.tile
-        is_dense = (operands.row_step, panel_step) == (group, product.width * group)
+        tile, item, word = product.tile, product.row_operand.dtype.itemsize, self._dtype.itemsize
+        row_step, panel_step = operands.row_step * item, panel_step * operands.panels.dtype.itemsize
+        is_dense = (row_step, panel_step) == (word, product.width * word)
         tile = tile if is_dense or product.is_depthwise else replace(tile, form="strided")
         source.libraries[tile_library(tile)] = None
         table_at = (call.tile * all_taps + first_tap) * TALLEST_TILE
-        item = product.row_operand.dtype.itemsize
         ahead = self._prefetch(call, operands.panels, start, taps * depth)
         groups = (
             [source.buffer(call.sums), *map(size, (call.at, call.height, call.width, resume))],
             [source.buffer(operands.table), *map(size, (table_at, taps, depth))],
-            [size(skipped * item), size(operands.row_step * item)],
-            [source.buffer(operands.panels), size(start), size(panel_step * item)],
+            [size(skipped * item), size(row_step)],
+            [source.buffer(operands.panels), size(start), size(panel_step)],
             ahead,
         )
         first, *others = (f"({', '.join(group)})" for group in groups)

@@ -1,0 +1,113 @@
+"""The forms in which expressions quantize real numbers to bytes, and read them back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from onnxc.ir.arithmetic import larger, rint, smaller
+from onnxc.ir.dtypes import FLOAT32, INT8, INT32, UINT8, highest, lowest
+from onnxc.ir.expr import Apply, Const, Expr, Load, const
+from onnxc.ir.polynomial import Atom
+
+BYTES = (UINT8, INT8)
+HALF_RANGE = 128  # from the codes of int8 to those of uint8
+
+
+def operands_of(expr: Expr, op: str) -> tuple[Expr, ...]:
+    """Return the operands, or none if the expression is not this operation."""
+    return expr.operands if isinstance(expr, Apply) and expr.op == op else ()
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The byte nearest to `steps` from the `zero` point, within `low` and `high`."""
+
+    steps: Expr
+    zero: Expr
+    low: int
+    high: int
+
+    @property
+    def number(self) -> Expr:
+        """The code, before it is narrowed from a float."""
+        return smaller(larger(rint(self.steps) + self.zero, self.low), self.high)
+
+
+def as_encoding(expr: Expr) -> Encoding | None:
+    if expr.dtype not in BYTES or not operands_of(expr, "cast"):
+        return None
+    number, limits = expr.operands[0], []
+    for op in "min", "max":
+        number, limit = operands_of(number, op) or (number, number)
+        if not isinstance(limit, Const) or limit.dtype != FLOAT32 or not _fits(limit, expr):
+            return None
+        limits.append(int(limit.value))
+    rounded, zero = operands_of(number, "add") or (number, const(0, FLOAT32))
+    if not operands_of(rounded, "rint"):
+        return None
+    return Encoding(rounded.operands[0], zero, *limits[::-1])
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """(code - zero) * scale where all the conditions hold, and 0 elsewhere.
+
+    The zero point is an int32 that the code's type can hold. The scale is a float32.
+    """
+
+    code: Load
+    zero: Expr
+    scale: Expr
+    conditions: tuple[Expr, ...] = ()
+
+
+def as_decoding(expr: Expr, steps: Collection[Atom] = ()) -> Decoding | None:
+    """Recognize a widened byte, whose zero point and scale do not vary with the steps."""
+    found = _decoding(expr, frozenset(steps))
+    return found if found and _fits(found.zero, found.code) else None
+
+
+def _decoding(expr: Expr, steps: frozenset[Atom]) -> Decoding | None:
+    if not isinstance(expr, Apply) or expr.dtype not in (FLOAT32, INT32):
+        return None
+    first, last = expr.operands[0], expr.operands[-1]
+    if expr.op == "cast":
+        if isinstance(first, Load) and first.dtype in BYTES:
+            return Decoding(first, const(0, INT32), const(1, FLOAT32))
+        return _decoding(first, steps) if first.dtype == INT32 else None
+    if expr.op == "guard" and last is const(0, expr.dtype) and not first.loads:
+        found = _decoding(expr.operands[1], steps)
+        return found and replace(found, conditions=(first, *found.conditions))
+    if expr.op == "sub" and (zero := _as_integer(last)) is not None:
+        found = None if zero.variables & steps else _decoding(first, steps)
+        if found and found.scale is const(1, FLOAT32) and not found.conditions:
+            return replace(found, zero=found.zero + zero)
+    if expr.op == "mul" and expr.dtype == FLOAT32:
+        for codes, scale in (first, last), (last, first):
+            if not scale.variables & steps and (found := _decoding(codes, steps)):
+                return replace(found, scale=found.scale * scale)
+    return None
+
+
+def _as_integer(expr: Expr) -> Expr | None:
+    if isinstance(expr, Const):
+        return expr.cast(INT32) if expr.cast(INT32).value == expr.value else None
+    if operands_of(expr, "cast") and expr.operands[0].dtype in BYTES:
+        return expr.operands[0].cast(INT32)
+    return None
+
+
+def _fits(number: Expr, code: Expr) -> bool:
+    """Return whether the code's type is sure to hold a number."""
+    span = _span(number)
+    return span is not None and lowest(code.dtype) <= span[0] and span[1] <= highest(code.dtype)
+
+
+def _span(expr: Expr) -> tuple[float, float] | None:
+    if isinstance(expr, Const):
+        return None if _as_integer(expr) is None else (int(expr.value),) * 2
+    if operands_of(expr, "cast") and (dtype := expr.operands[0].dtype) in BYTES:
+        return lowest(dtype), highest(dtype)
+    spans = [span for term in operands_of(expr, "add") if (span := _span(term))]
+    return (spans[0][0] + spans[1][0], spans[0][1] + spans[1][1]) if len(spans) == 2 else None
