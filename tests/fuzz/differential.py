@@ -47,7 +47,14 @@ def _evaluated(model, opt_level, arch, threads):
     return lambda feed: imported.evaluate(feed, graph)
 
 
-ENGINES = {"compiled": _compiled, "evaluator": _evaluated}
+def _emulated(model, opt_level, arch, threads):
+    """The emulator accepts more than NVIDIA's compilers do, so they get the kernels too."""
+    onnxc.compile(model, "cuda", arch="sm_80", opt_level=opt_level)
+    compiled = onnxc.compile(model, "cuda-emulator", opt_level=opt_level)
+    return lambda feed: compiled.run(None, feed)
+
+
+ENGINES = {"compiled": _compiled, "evaluator": _evaluated, "cuda-emulator": _emulated}
 
 
 def check(graph, engine):

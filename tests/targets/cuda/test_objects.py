@@ -33,8 +33,8 @@ def functions():
 def test_float32_stays_float32_in_registers(model):
     for ptx in ptx_of(model()):
         assert b".f64" not in ptx and b"mma." not in ptx
-        report = assemble(ptx, 90)[1]
-        assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"], report
+        for report in (assemble(ptx, capability)[1] for capability in (80, 90)):
+            assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"], report
 
 
 @pytest.mark.parametrize(("arch", "has_tensor_cores"), [("sm_80", True), ("sm_75", False)])
