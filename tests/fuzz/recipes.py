@@ -152,11 +152,17 @@ def _cast_like(g, add):
     add(g.pick(ANY), g.pick())
 
 
-@recipe("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare")
+@recipe("ReduceL1 ReduceL2 ReduceLogSumExp ReduceProd ReduceSumSquare")
 @recipe("ReduceMean", 2)
 def _reduce_floats(g, add):
     x = g.pick(FLOATS, AXES, empty=False)
     add(x, g.ints(g.axes(x)), keepdims=flag(g))
+
+
+@recipe("ReduceLogSum")
+def _log_sum(g, add):
+    x = g.pick(FLOATS, AXES, empty=False)
+    add(g.add("Abs", x, exact=True), g.ints(g.axes(x)))  # shadows miss a sum that cancels inside
 
 
 @recipe("ReduceSum", 2)
