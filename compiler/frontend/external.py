@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxc.errors import ModelError
+from onnxc.frontend import impostors
 
 if TYPE_CHECKING:
     from onnx import TensorProto
@@ -56,6 +57,8 @@ def load_data(tensor: TensorProto, model: Path | None, size_range: tuple[int, in
     try:
         with path.open("rb") as file:
             size, offset = os.fstat(file.fileno()).st_size, int(given.get("offset", 0))
+            if problem := impostors.failed_download(file.read(impostors.HEAD_BYTES)):
+                raise ModelError(f"the external data {location!r} of {str(model)!r} {problem}")
             length = int(given.get("length", 0)) or max(min(size - offset, most), fewest)
             if length > most:
                 raise ModelError(f"{subject} has {length:,} bytes, too many for its shape")

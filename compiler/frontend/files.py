@@ -1,7 +1,9 @@
 """Parse a model in any of ONNX's formats, and refuse one that is damaged or absurdly large."""
 
+import codecs
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator
 from functools import cache
@@ -22,6 +24,11 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 _LARGEST_MESSAGE = 2**31 - 1
 _FIRST_IR_WITH_OPSETS = 3
 _UNREAD_FIELDS = ("doc_string", "metadata_props", "producer_name", "training_info", "value_info")
+_TEXT_OPENINGS = {
+    "onnxtxt": rb"<\s*ir_version",
+    "json": rb'{\s*"(ir_version|irVersion)"',
+    "textproto": rb"ir_version:",
+}
 _SYNTAX_ERRORS = (
     *(DecodeError, json_format.Error, onnx.parser.ParseError, text_format.Error),
     *(IndexError, OverflowError, RuntimeError, ValueError),  # from numbers, depth and encodings
@@ -79,13 +86,15 @@ def _contents(path: Path, label: str) -> bytes:
 
 
 def _parse(contents: bytes, suffix: str, label: str) -> ModelProto:
-    form = onnx.serialization.registry.get_format_from_file_extension(suffix) or "protobuf"
-    impostor = impostors.diagnosis(contents[: impostors.HEAD_BYTES])
+    head = contents[: impostors.HEAD_BYTES]
+    form, impostor = _format(head, suffix), impostors.diagnosis(head)
     try:
-        if form == "onnxtxt":  # which `load_model_from_string` would warn about
-            model = onnx.parser.parse_model(contents.decode())
+        if form == "protobuf":
+            model = ModelProto.FromString(contents)
+        elif form == "onnxtxt":  # which `load_model_from_string` would warn about
+            model = onnx.parser.parse_model(_text(contents))
         else:
-            model = onnx.load_model_from_string(contents, form)
+            model = onnx.load_model_from_string(_text(contents), form)
     except _SYNTAX_ERRORS as error:
         if form == "protobuf":
             problem = f"is truncated, damaged or not an ONNX model: copy it again ({error})"
@@ -97,6 +106,20 @@ def _parse(contents: bytes, suffix: str, label: str) -> ModelProto:
     if impostor and not model.graph.output:
         raise ModelError(f"{label} {impostor}")
     return model
+
+
+def _format(head: bytes, suffix: str) -> str:
+    """Bytes have no suffix, and a text model often has the wrong one."""
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    found = (form for form, opening in _TEXT_OPENINGS.items() if re.match(opening, start))
+    named = onnx.serialization.registry.get_format_from_file_extension(suffix.lower())
+    return next(found, named or "protobuf")
+
+
+def _text(contents: bytes) -> str:
+    """Editors and shells on Windows start a file with a byte-order mark."""
+    is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return contents.decode("utf-16" if is_wide else "utf-8-sig")
 
 
 def _checked_tensors(model: ModelProto) -> list[TensorProto]:

@@ -5,12 +5,14 @@ import re
 HEAD_BYTES = 512
 
 _EXPORT = "export it to ONNX with"
-_SIGNATURES = {
-    rb"\Z": "is empty: its download or export may have failed",
-    rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
+_DOWNLOADS = {
+    rb"version https://git-lfs": "is a Git LFS pointer: fetch the real file with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": (
         "is an HTML or XML page: download the raw file, rather than the page that shows it"
     ),
+}
+_OTHER_FORMATS = {
+    rb"\Z": "is empty: its download or export may have failed",
     rb"PK\x03\x04.*\.pkl|\x80[\x02-\x05]": (
         f"is a PyTorch checkpoint or another pickle: {_EXPORT} torch.onnx.export or skl2onnx"
     ),
@@ -25,5 +27,14 @@ _SIGNATURES = {
 
 def diagnosis(head: bytes) -> str | None:
     """Say what a file that failed to parse is, from its first bytes."""
-    found = (text for pattern, text in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL))
+    return _first_match(_DOWNLOADS | _OTHER_FORMATS, head)
+
+
+def failed_download(head: bytes) -> str | None:
+    """These signatures are long enough that no weights start with one."""
+    return _first_match(_DOWNLOADS, head)
+
+
+def _first_match(signatures: dict[bytes, str], head: bytes) -> str | None:
+    found = (text for pattern, text in signatures.items() if re.match(pattern, head, re.DOTALL))
     return next(found, None)

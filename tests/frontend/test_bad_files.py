@@ -138,6 +138,12 @@ def data_short_without_a_length(path):
     return external(path, "data", offset=8)
 
 
+@case("ModelError.*'pointer'.* Git LFS pointer")
+def data_left_in_lfs(path):
+    (path.parent / "pointer").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    return external(path, "pointer")
+
+
 @case("ModelError.* too many for its shape")
 def data_of_a_huge_length(path):
     return external(path, "data", length=2**50)
