@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import build_model
-from onnxc.cli.options import CompileFlags, OnnxFile, compiles, require_distinct
+from onnxc.cli.models import build_model, require_place
+from onnxc.cli.options import CompileFlags, OnnxFile, compiles
 from onnxc.tools.wording import counted, in_bytes, in_seconds
 
 
@@ -22,7 +22,7 @@ def command(
     """Compile a model to an artifact."""
     start = time.perf_counter()
     output = output or model.parent / f"{model.stem}.onnxc"
-    require_distinct(output, model)
+    require_place(output, model)
     build = build_model(model, flags)
     artifact = build.artifact
     artifact.save(output)

@@ -4,8 +4,8 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import announced, read_inputs, require_onnx
-from onnxc.cli.options import CompileFlags, Inputs, OnnxFile, Threads, compiles, require_distinct
+from onnxc.cli.models import announced, read_inputs, require_onnx, require_place
+from onnxc.cli.options import CompileFlags, Inputs, OnnxFile, Threads, compiles
 from onnxc.tools.wording import in_bytes
 
 
@@ -26,7 +26,7 @@ def command(
     from onnxc.tools.report.page import render_report
 
     require_onnx(model)
-    require_distinct(output, model, inputs)
+    require_place(output, model, inputs)
     given = read_inputs(inputs)
     with terminal.progress_bar() as progress:
         page, feed = render_report(model, given, Options(**flags), threads, ablate, progress)

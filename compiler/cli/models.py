@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxc.cli import terminal
-from onnxc.cli.options import CompileFlags
+from onnxc.cli.options import CompileFlags, require_distinct
 from onnxc.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +23,15 @@ def require_onnx(path: Path) -> None:
         raise InputError(
             f"{str(path)!r} is already compiled: give the ONNX model that it came from"
         )
+
+
+def require_place(output: Path, *sources: Path | None) -> None:
+    """Refuse a file that cannot be written, before the work that would fill it."""
+    if output.is_dir():
+        raise InputError(f"{str(output)!r} is a folder: name a file in it")
+    if not output.parent.is_dir():
+        raise InputError(f"cannot write {str(output)!r}: there is no folder {str(output.parent)!r}")
+    require_distinct(output, *sources)
 
 
 def build_model(path: Path, flags: CompileFlags) -> Build:

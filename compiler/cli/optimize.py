@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import require_onnx
+from onnxc.cli.models import require_onnx, require_place
 from onnxc.cli.options import (
     Constants,
     OnnxFile,
@@ -22,13 +22,15 @@ def command(
     constant: Constants = None,
 ) -> None:
     """Write a simpler ONNX model that any runtime can run."""
-    from onnxc.frontend.protos import read_model
+    from onnxc.frontend.files import external_locations, read_model
     from onnxc.frontend.summary import count_operators
     from onnxc.frontend.writer import save_model
     from onnxc.tools.optimizing import optimize
 
     require_onnx(model)
-    require_distinct(output, model)
+    require_place(output, model)
+    if (data := Path(f"{output}.data")).exists():
+        require_distinct(data, *(model.parent / name for name in external_locations(model)))
     original = read_model(model)
     optimized = optimize(original, parse_shapes(shape or []), parse_constants(constant or []))
     save_model(optimized, output)

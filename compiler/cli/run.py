@@ -10,8 +10,9 @@ from onnxc.cli.models import (
     is_compiled,
     open_artifact,
     read_inputs,
+    require_place,
 )
-from onnxc.cli.options import CompileFlags, Inputs, ModelFile, Threads, compiles, require_distinct
+from onnxc.cli.options import CompileFlags, Inputs, ModelFile, Threads, compiles
 
 
 @compiles
@@ -32,7 +33,7 @@ def command(
     from onnxc.tools.arrays import flattened, write_arrays
 
     if output:
-        require_distinct(output, model, inputs)
+        require_place(output, model, inputs)
     feed = read_inputs(inputs)
     build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
     artifact = build.artifact if build else open_artifact(model, flags)

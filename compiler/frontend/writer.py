@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 from onnx import NodeProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data
 
 from onnxc.frontend.nodes import Renamer, defined_in, identity, read_by, walk
 from onnxc.frontend.opaque import Opaque
@@ -18,6 +19,7 @@ from onnxc.ir.values import Value
 
 FIRST_IR_WITH_FREE_INITIALIZERS = 4  # before it, every initializer had to be an input
 _LARGEST_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the graph itself
+_SMALLEST_EXTERNAL_BYTES = 1024  # shape inference needs the small ones at hand
 
 
 def write_model(
@@ -150,6 +152,10 @@ def save_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
         math.prod(w.dims) * helper.tensor_dtype_to_np_dtype(w.data_type).itemsize for w in weights
     )
     data = Path(f"{os.fspath(path)}.data")
-    if is_large := size > _LARGEST_INLINE_BYTES:
+    if size > _LARGEST_INLINE_BYTES:
         data.unlink(missing_ok=True)  # or onnx would append to it
-    onnx.save(model, path, "protobuf", save_as_external_data=is_large, location=data.name)
+        # `save_as_external_data` would refuse a name that a file in the current folder has.
+        for tensor in weights:
+            if len(tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
+                set_external_data(tensor, data.name)
+    onnx.save(model, path)

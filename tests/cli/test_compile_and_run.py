@@ -46,7 +46,7 @@ def test_flags_reach_the_compiler(cli):
         ("run absent.onnxc", "cannot read 'absent.onnxc'"),
         ("run model.onnx --inputs absent.npz", "cannot read 'absent.npz'"),
         ("run model.onnx --inputs model.onnx", "not a NumPy file"),
-        ("run model.onnx --inputs in.npz -o absent/out.npz", "No such file"),
+        ("run model.onnx --inputs in.npz -o absent/out.npz", "no folder 'absent'"),
     ],
 )
 def test_a_mistake_gets_one_line(cli, line, message):

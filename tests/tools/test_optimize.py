@@ -122,6 +122,9 @@ def test_traps_keep_their_answers(case):
 
 def test_large_weights_go_to_a_second_file(monkeypatch, tmp_path):
     monkeypatch.setattr(writer, "_LARGEST_INLINE_BYTES", 1000)
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path / "other")
+    (tmp_path / "other" / "out.onnx.data").touch()
     for _ in range(2):
         model = parse("(float[999] x) => (float[999] y) { y = Add(x, w) }", w=floats(999))
         writer.save_model(optimize(model), tmp_path / "out.onnx")
