@@ -1,5 +1,6 @@
 """From an ONNX model to an artifact: import, run the passes, generate code."""
 
+import logging
 import os
 import time
 from collections import defaultdict
@@ -44,6 +45,10 @@ Target = CpuTarget | CudaTarget
 
 Progress = Callable[[str, int, int], None]  # what is being done, and how much of how much is done
 Watcher = Callable[[Imported, "Stage"], None]  # sees each stage before the next is made
+
+_SMALLEST_WEIGHT = 256  # a shorter default is a setting, which costs little to leave open
+_log = logging.getLogger("onnxc")
+_log.addHandler(logging.NullHandler())
 
 
 def compile(
@@ -168,6 +173,7 @@ def build(
     dump = None if options.dump_dir is None else Dump(options.dump_dir)
     model = read_model(source)
     imported = import_model(model, options.shapes, options.constants, options.extra_outputs)
+    _warn_of_open_weights(imported)
     stages: list[Stage] = []
 
     def reach(name: str, graph: Graph, start: float) -> None:
@@ -194,6 +200,16 @@ def build(
     notes = _notes(model, imported, stages[-1].graph)
     artifact = _artifact(imported, target, program, objects, notes)
     return Build(imported, stages, target.arch, program, artifact, cache.misses)
+
+
+def _warn_of_open_weights(imported: Imported) -> None:
+    defaults = ((x.name, x.default) for x in imported.inputs if x.default is not None)
+    if name := next((name for name, data in defaults if data.size >= _SMALLEST_WEIGHT), None):
+        _log.warning(
+            "weights such as %r are also inputs, so they cannot be folded or packed. For speed,"
+            ' freeze them with constants="initializers" or --constant initializers',
+            name,
+        )
 
 
 def _target(options: Options, cache: Cache) -> Target:

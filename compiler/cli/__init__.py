@@ -4,6 +4,7 @@ Those modules import the compiler inside `command`, so that `--help` and running
 not wait for it.
 """
 
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     app.callback()(_root)
     for name in COMMANDS:
         app.command(name)(import_module(f"{__name__}.{name}").command)
+    logger, handler = logging.getLogger("onnxc"), terminal.Warnings()
+    logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: terminal.complain("warning", str(message))
@@ -45,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except OSError as error:
         place = "" if error.filename is None else f"{error.filename!r}: "
         terminal.complain("error", f"{place}{error.strerror or error}")
+    finally:
+        logger.removeHandler(handler)
     sys.exit(MISTAKE)
 
 

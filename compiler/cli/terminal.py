@@ -1,6 +1,7 @@
 """All that the commands print. Models are not trusted, so their text is never markup."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -25,6 +26,19 @@ def note(text: str) -> None:
 def complain(kind: str, text: str) -> None:
     message = Text.assemble((f"{kind}: ", "bold red"), _text(text))
     _console(stderr=True).print(message, soft_wrap=True)
+
+
+class Warnings(logging.Handler):
+    """Shows what the library warns of, and once, though a command may compile many times."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._shown:
+            self._shown.add(text)
+            complain("warning", text)
 
 
 def show_json(contents: object) -> None:

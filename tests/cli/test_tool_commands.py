@@ -103,3 +103,21 @@ def test_the_inputs_settle_what_a_model_leaves_open(cli):
     assert "100.0%" in cli("profile model.onnx --inputs in.npz").out
     assert cli("debug model.onnx --inputs in.npz").status == 0
     assert "pin 'x'" in cli("verify model.onnx").err
+
+
+def test_optimize_spares_the_data_of_a_renamed_model(cli):
+    how = {"save_as_external_data": True, "size_threshold": 0, "location": "model.onnx.data"}
+    onnx.save(onnx.load("model.onnx"), "original.onnx", **how)
+    assert "would overwrite 'model.onnx.data'" in cli("optimize original.onnx -o model.onnx").err
+
+
+@pytest.mark.parametrize("command", ["compile", "debug", "optimize", "run"])
+def test_the_output_is_checked_before_the_work(cli, command):
+    Path("broken.onnx").touch()
+    assert "there is no folder 'absent'" in cli(f"{command} broken.onnx -o absent/out").err
+
+
+def test_a_warning_is_shown_once(cli):
+    text = "(float[300] x, float[300] w) => (float[300] y) { y = Add(x, w) }"
+    onnx.save(parse(text, w=np.ones(300, np.float32)), "model.onnx")
+    assert cli("debug model.onnx --ablate -O1").err.count("warning: weights such as 'w'") == 1

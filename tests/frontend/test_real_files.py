@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxc
+from onnxc.frontend.files import parse_model
 
 from support import assert_same, floats, parse
 
@@ -65,6 +66,15 @@ def test_weights_listed_as_inputs_in_any_ir_version(ir_version):
     assert_same(onnxc.compile(model)(A, B), EXPECTED)
 
 
+def test_weights_that_a_call_may_replace_are_pointed_out(caplog):
+    text = "(float[n, 40] x, float[40, 30] w) => (float[n, 30] y) { y = MatMul(x, w) }"
+    model = parse(text, w=floats(40, 30))
+    onnxc.compile(model, constants="initializers")
+    assert not caplog.text
+    onnxc.compile(model)
+    assert "'w'" in caplog.text and 'constants="initializers"' in caplog.text
+
+
 def test_an_unused_input():
     model = clean()
     model.graph.input.append(helper.make_tensor_value_info("spare", TensorProto.INT64, ["k"]))
@@ -87,6 +97,16 @@ def test_formats_in_a_folder_with_spaces_and_accents(tmp_path, suffix, recwarn):
     recwarn.clear()
     check(path)
     assert not recwarn
+
+
+@pytest.mark.parametrize("form", ["onnxtxt", "textproto", "json"])
+def test_text_as_windows_saves_it_or_under_another_name(tmp_path, form):
+    onnx.save(clean(), path := tmp_path / f"model.{form}")
+    text, expected = path.read_text("utf-8"), parse_model(path)
+    assert parse_model(text.encode()) == expected
+    for suffix, encoding in (form.upper(), "utf-16"), (form, "utf-8-sig"), ("onnx", "utf-8"):
+        (path := tmp_path / f"copy.{suffix}").write_text(text, encoding, newline="\r\n")
+        assert parse_model(path) == expected
 
 
 def save_external(path, **how):
