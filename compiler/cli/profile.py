@@ -12,6 +12,7 @@ from onnxc.cli.models import (
     is_compiled,
     open_artifact,
     read_inputs,
+    require_place,
 )
 from onnxc.cli.options import (
     AsJson,
@@ -20,7 +21,6 @@ from onnxc.cli.options import (
     ModelFile,
     Threads,
     compiles,
-    require_distinct,
 )
 from onnxc.tools.wording import counted, in_seconds, nodes_of
 
@@ -40,7 +40,7 @@ def command(
     from onnxc.tools.profiling import profile
 
     if trace:
-        require_distinct(trace, model, inputs)
+        require_place(trace, model, inputs)
     feed = read_inputs(inputs)
     build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
     artifact = build.artifact if build else open_artifact(model, flags)
@@ -62,15 +62,27 @@ def command(
                 "" if rate is None else f"{rate:.1f}"
                 for rate in (row.gflops, row.gigabytes_per_second)
             ),
+            row.kind,
             row.title + (f" ({row.launches} launches)" if row.launches != 1 else ""),
             nodes_of(row.nodes),
         )
         for row in slowest
     )
-    headings = [">kernel", ">time", ">share", ">GFLOP/s", ">GB/s", "operators", "ONNX nodes"]
+    headings = [
+        ">kernel",
+        ">time",
+        ">share",
+        ">GFLOP/s",
+        ">GB/s",
+        "kind",
+        "operators",
+        "ONNX nodes",
+    ]
     terminal.show_table(headings, rows)
     total = in_seconds(sum(row.seconds for row in result.kernels))
     terminal.say(
         f"\n{counted(len(result.kernels), 'kernel')} take {total}, by the medians of"
         f" {result.runs} calls. A call that is not profiled takes {in_seconds(result.seconds)}."
     )
+    if build is None:
+        terminal.note("For GFLOP/s and GB/s, profile the ONNX model.")

@@ -162,8 +162,10 @@ def with_extra_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> list[onn
 def _advice(graph: onnx.GraphProto, name: str) -> str:
     if any(name in defined_in(body) for n in walk(graph.node) for body in protos.subgraphs(n)):
         return ": it exists only inside a branch or a loop"
-    made = [output for node in graph.node if node.name == name for output in node.output if output]
-    choices = made or get_close_matches(name, defined_in(graph))
+    tensors = {node.name: node.output for node in graph.node if node.name}
+    spellings = {**tensors, **{tensor: [tensor] for tensor in defined_in(graph)}}
+    meant = [name] if name in spellings else get_close_matches(name, spellings)
+    choices = dict.fromkeys(tensor for match in meant for tensor in spellings[match] if tensor)
     return f": did you mean {' or '.join(map(repr, choices))}?" if choices else ""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxc.errors import InputError
 from onnxc.runtime.artifact import Artifact
-from onnxc.runtime.tensors import Array, TensorInfo, converted, is_numeric
+from onnxc.runtime.tensors import STRING, Array, TensorInfo, containers, converted
 
 if TYPE_CHECKING:
     from onnxc.frontend.importer import Imported
@@ -28,12 +28,14 @@ def generate_feed(inputs: Iterable[TensorInfo], example: Example) -> Feed:
     random = np.random.default_rng(0)
     feed = {}
     for x in inputs:
-        if not is_numeric(x):
+        if containers(x):
             raise InputError(f"cannot make up a value for input {x.name!r}, which is {x}: give one")
         shape, limit = example["shapes"][x.name], example["index_limits"].get(x.name)
         is_float = "float" in x.dtype.name
         is_setting = not is_float and limit is None and math.prod(shape) <= _LONGEST_SETTING
-        if "mask" in x.name.lower() or is_setting:
+        if x.dtype == STRING:  # digits are words, and can also be cast to numbers
+            values = np.asarray(random.integers(10, size=shape)).astype(str)
+        elif "mask" in x.name.lower() or is_setting:
             values = np.ones(shape, np.int64)
         elif is_float:
             values = random.standard_normal(shape, np.float32)

@@ -46,6 +46,11 @@ class KernelTime:
     def title(self) -> str:
         return operators_of(self.nodes) or self.kernel
 
+    @property
+    def kind(self) -> str:
+        """One ONNX node may become several kernels, such as a map and then a contraction."""
+        return self.kernel.partition("_")[0]
+
 
 @dataclass(frozen=True)
 class Profile:

@@ -68,7 +68,9 @@ def test_extra_outputs_survive_fusion():
     assert len(MODEL.graph.output) == 1
 
 
-@pytest.mark.parametrize(("name", "meant"), [("hiden", "hidden"), ("clamp", "positive")])
+@pytest.mark.parametrize(
+    ("name", "meant"), [("hiden", "hidden"), ("clamp", "positive"), ("Clamp_1", "positive")]
+)
 def test_a_wrong_name_gets_suggestions(name, meant):
     with pytest.raises(onnxc.InputError, match=f"did you mean '{meant}'"):
         onnxc.compile(MODEL, extra_outputs=[name])

@@ -48,3 +48,8 @@ def test_positions_stay_inside_their_table():
     }"""
     artifact = build(parse(text, table=floats(20)), Options()).artifact
     assert 1 < len(onnxc.Model(artifact)(**feed_for_artifact(artifact))) <= 20
+
+
+def test_strings_are_made_up_too():
+    text = "(string[n, 2] x) => (float[n, 2] y) { y = Cast<to = 1>(x) }"
+    assert "agrees with ONNX Runtime" in str(onnxc.verify(parse(text)))

@@ -112,6 +112,11 @@ def test_the_sources_of_nan_and_infinity_are_named():
     assert "first NaN is in 'c', from the Sub node 'cancel'" in str(result)
 
 
+def test_a_nan_in_a_weight_is_traced_to_it():
+    model = parse("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([1, np.nan]))
+    assert "whose constant 'w' holds one" in str(onnxc.verify(model))
+
+
 def test_a_sum_that_cancels_is_honest_rounding(monkeypatch):
     model = parse("(float[4, 999] x) => (float[4, 1] y) { [total] y = ReduceMean<axes = [1]>(x) }")
     x = floats(4, 999) - floats(4, 999).mean(1, keepdims=True)

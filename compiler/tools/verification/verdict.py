@@ -120,16 +120,22 @@ def _not_finite(trial: Trial) -> Iterator[str]:
     """These are no faults, as masks use -inf. But a user who hunts a NaN wants its source."""
     assert trial.first is not None
     makers, computed = trial.first.makers, trial.first.computed
-    arrays = {f"the input {name!r}": array for name, array in trial.feed.items()}
-    arrays |= {
-        f"{key!r}, from the {makers[key].origins[-1]}": computed[key]
-        for key in makers
-        if isinstance(key, str)
-    }
-    floats = {k: x for k, x in arrays.items() if isinstance(x, np.ndarray) and is_float(x.dtype)}
+    arrays = trial.feed | {key: computed[key] for key in makers if isinstance(key, str)}
+
+    def place(name: str, test: np.ufunc) -> str:
+        if name not in makers:
+            return f"the input {name!r}"
+        stored = (v.name for v in makers[name].inputs if v.name and _has(v.data, test))
+        source = next((f", whose constant {x!r} holds one" for x in stored), "")
+        return f"{name!r}, from the {makers[name].origins[-1]}{source}"
+
     for noun, test in ("NaN", np.isnan), ("infinity", np.isinf):
-        if place := next((place for place, array in floats.items() if test(array).any()), None):
-            yield f"The first {noun} is in {place}."
+        if name := next((name for name, array in arrays.items() if _has(array, test)), None):
+            yield f"The first {noun} is in {place(name, test)}."
+
+
+def _has(array: object, test: np.ufunc) -> bool:
+    return isinstance(array, np.ndarray) and is_float(array.dtype) and bool(test(array).any())
 
 
 def _remedy(whole: Trial, small: Trial | None) -> str | None:
