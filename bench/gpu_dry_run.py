@@ -10,6 +10,7 @@ import re
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -23,11 +24,10 @@ CAPABILITIES = 80, 90
 
 
 def compiled(path):
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["ONNXC_CACHE_DIR"] = cache
-        start, working = time.perf_counter(), time.process_time()
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, ONNXC_CACHE_DIR=cache):
+        start, working = time.perf_counter(), _cpu_seconds()
         artifact = build(path, Options("cuda", ",".join(f"sm_{c}" for c in CAPABILITIES))).artifact
-        seconds, working = time.perf_counter() - start, time.process_time() - working
+        seconds, working = time.perf_counter() - start, _cpu_seconds() - working
     kernels = DeviceCode.read(artifact.device, artifact.objects[1:]).images[PTX]
     reports = ["".join(assemble(ptx, c)[1] for c in CAPABILITIES) for ptx in kernels]
     registers = max(int(n) for report in reports for n in re.findall(r"(\d+) registers", report))
@@ -39,6 +39,11 @@ def compiled(path):
         f" {sum(b'.f64' in ptx for ptx in kernels)} have .f64,"
         f" {sum(b'mma.sync' in ptx for ptx in kernels)} use tensor cores"
     )
+
+
+def _cpu_seconds():
+    """Of this process and its helpers: about what one idle core would take."""
+    return sum(os.times()[:4])
 
 
 def emulated(path):

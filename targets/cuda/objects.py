@@ -35,7 +35,9 @@ class Compiler:
         self._arch, self._cache, self._toolchain = arch, cache, _toolchain()
 
     def lowered(self, function: BlockFunction) -> str:
-        return str(_bridge().lower(function))
+        """This is most of the work, and the same for every GPU and for the emulator."""
+        key = digest(self._toolchain, function)
+        return self._cache.fetch(key, lambda: _bridge().lower(function).encode()).decode()
 
     def emulated(self, function: BlockFunction) -> bytes:
         def build() -> bytes:

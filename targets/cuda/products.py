@@ -15,11 +15,11 @@ from onnxc.codegen.expressions import Lanes, type_name
 from onnxc.codegen.nests import Nest, extent_of
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
-from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from onnxc.ir.expr import Apply, Const, Expr, apply, lookups_in
+from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from onnxc.ir.expr import Expr, lookups_in
 from onnxc.ir.indexing import Loops, loop_variables, stride_along
+from onnxc.ir.patterns import stored_as
 from onnxc.ir.primitives import Contract, accumulator
-from onnxc.ir.scalar_ops import SELECTIONS
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.lanes import LANES, ThreadEmitter, Widening, offsets_of, widened
 from onnxc.targets.cuda.loops import Share
@@ -60,24 +60,12 @@ def as_product(nest: Nest, has_tensor_cores: bool) -> Product | None:
         return None
     # A thread that meets a bad index leaves, and tensor cores need the whole warp.
     can_fault = any(found.blame for found in lookups_in(*offsets_of(nest.terms)))
-    for dtype in (FLOAT16, BFLOAT16) if has_tensor_cores and not can_fault else ():
-        if (narrow_left := _stored_as(left, dtype)) and (narrow_right := _stored_as(right, dtype)):
-            return Product(nest, batch, rows, columns, narrow_left[0], narrow_right[0])
+    may_narrow = has_tensor_cores and left.dtype == FLOAT32 and not can_fault
+    for dtype in (FLOAT16, BFLOAT16) if may_narrow else ():
+        narrow_left, narrow_right = stored_as(left, dtype), stored_as(right, dtype)
+        if narrow_left is not None and narrow_right is not None:
+            return Product(nest, batch, rows, columns, narrow_left, narrow_right)
     return Product(nest, batch, rows, columns, left, right)
-
-
-def _stored_as(expr: Expr, dtype: DType) -> list[Expr]:
-    """Return the operand in a narrower type if that loses nothing, and else nothing."""
-    if expr.dtype != FLOAT32:
-        return []
-    if isinstance(expr, Const):
-        return [expr.cast(dtype)] if expr.cast(dtype).cast(FLOAT32) is expr else []
-    if isinstance(expr, Apply) and expr.op == "cast" and expr.operands[0].dtype == dtype:
-        return [expr.operands[0]]
-    if isinstance(expr, Apply) and expr.op in SELECTIONS:
-        arms = [narrow for arm in expr.operands[1:] for narrow in _stored_as(arm, dtype)]
-        return [apply(expr.op, expr.operands[0], *arms)] if len(arms) == 2 else []
-    return []
 
 
 def write_product(source: BlockSource, product: Product, tile: Tile, share: Share) -> None:

@@ -19,7 +19,10 @@ from onnxc.targets.cuda.source import BlockFunction
 
 
 class CudaTarget:
-    """The objects are the host program, and then each kernel in each of the formats."""
+    """The objects are the host program, and then for each of the formats, all the kernels.
+
+    In that order, processes that take neighbouring jobs do not lower the same kernel at once.
+    """
 
     def __init__(self, name: str, arch: str | None, cache: Cache) -> None:
         self.name, self.arch = name, find_arch(name, arch)
@@ -38,7 +41,7 @@ class CudaTarget:
     def jobs(self, program: HostProgram) -> list[Callable[[], bytes]]:
         return [
             partial(self._compiler.host.module, program.source, optimize=False),
-            *(partial(make, f) for f in _functions(program) for make in self._formats.values()),
+            *(partial(make, f) for make in self._formats.values() for f in _functions(program)),
         ]
 
     def device(self, program: HostProgram) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 CUDA, EMULATOR = "cuda", "cuda-emulator"
@@ -37,9 +38,8 @@ class DeviceCode:
 
     @staticmethod
     def read(description: Mapping[str, Any], objects: Sequence[bytes]) -> DeviceCode:
-        formats = description["formats"]
-        images = {name: objects[n :: len(formats)] for n, name in enumerate(formats)}
-        kernels = [KernelInfo(**fields) for fields in description["kernels"]]
+        kernels, rest = [KernelInfo(**fields) for fields in description["kernels"]], iter(objects)
+        images = {name: list(islice(rest, len(kernels))) for name in description["formats"]}
         return DeviceCode(kernels, images, description["can_fault"])
 
 
