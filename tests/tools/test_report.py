@@ -1,8 +1,10 @@
 """The page of `onnxc debug`, as a user meets it in a browser."""
 
 import os
+import random
 import shutil
 from collections import Counter
+from itertools import combinations
 
 import onnx
 import pytest
@@ -12,7 +14,7 @@ from onnxc.passes.order import PASSES
 from onnxc.pipeline import Options
 from onnxc.tools import profiling, timing
 from onnxc.tools.report import page as report
-from onnxc.tools.report.drawing import lay_out
+from onnxc.tools.report.drawing import BOX_HEIGHT, BOX_WIDTH, lay_out
 
 import planting
 from support import floats, parse
@@ -132,12 +134,14 @@ def test_a_wrong_pass_is_flagged(monkeypatch, tmp_path):
     assert "<b>fuse-epilogues</b> changes &lt;!--&lt;/script&gt;" in html
 
 
-def test_edges_run_downwards_between_distinct_boxes():
-    edges = ((0, 1), (1, 2), (0, 2), (4, 5))
-    layout = lay_out(6, edges)
-    assert len(set(layout.centres)) == 6
-    ends = {
-        (layout.centres.index(path[0]), layout.centres.index(path[-1])) for path in layout.paths
-    }
-    assert ends == set(edges)
+@pytest.mark.parametrize("seed", range(20))
+def test_edges_run_downwards_between_boxes_that_lie_apart(seed):
+    choose = random.Random(seed)
+    pairs = [(a, b) for a, b in combinations(range(14), 2) if (a < 9) == (b < 9)]
+    edges = tuple(choose.sample(pairs, 18))
+    layout = lay_out(15, edges)
+    for (x, y), (other_x, other_y) in combinations(layout.centres, 2):
+        assert abs(x - other_x) >= BOX_WIDTH or abs(y - other_y) >= BOX_HEIGHT
+    ends = [tuple(map(layout.centres.index, (path[0], path[-1]))) for path in layout.paths]
+    assert sorted(ends) == sorted(edges)
     assert all(path == sorted(path, key=lambda point: point[1]) for path in layout.paths)

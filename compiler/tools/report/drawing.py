@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+import networkx as nx
 from fast_sugiyama import from_edges
 
 BOX_WIDTH, BOX_HEIGHT = 168, 38
@@ -28,9 +29,7 @@ def lay_out(count: int, edges: tuple[Edge, ...]) -> Layout:
     centres: dict[int, Point] = {}
     paths: list[list[Point]] = []
     top = 0
-    for places, links in sorted(
-        _parts(count, edges), key=lambda part: min(~n for n in part[0] if n < 0)
-    ):
+    for places, links in _parts(count, edges):
         left = (min(x for x, _ in places.values()) + max(x for x, _ in places.values())) / 2
         highest = max(y for _, y in places.values())
         points = {
@@ -50,13 +49,17 @@ def lay_out(count: int, edges: tuple[Edge, ...]) -> Layout:
 def _parts(
     count: int, edges: tuple[Edge, ...]
 ) -> Iterator[tuple[dict[int, tuple[float, float]], list[Edge]]]:
-    """Box n is the vertex ~n, as the library gives positive numbers to the bends that it adds."""
-    connected = {box for edge in edges for box in edge}
-    yield from (({~box: (0.0, 0.0)}, []) for box in range(count) if box not in connected)
-    if edges:
-        vertices = [(~source, ~target) for source, target in edges]
-        layouts = from_edges(
-            vertices, vertex_spacing=_COLUMN, dummy_vertices=True, dummy_size=_BEND_WIDTH
+    """Box n is the vertex ~n, as the library gives positive numbers to the bends that it adds.
+
+    It gets one connected part at a time: given several, it takes some bends for boxes.
+    """
+    graph: nx.Graph[int] = nx.Graph(edges)
+    graph.add_nodes_from(range(count))
+    for boxes in sorted(nx.connected_components(graph), key=min):
+        if not (own := [(~source, ~target) for source, target in edges if source in boxes]):
+            yield {~min(boxes): (0.0, 0.0)}, []
+            continue
+        [(places, _, _, links)] = from_edges(
+            own, vertex_spacing=_COLUMN, dummy_vertices=True, dummy_size=_BEND_WIDTH
         )
-        for places, _, _, links in layouts:
-            yield {int(v): at for v, at in places}, [(int(a), int(b)) for a, b in links or ()]
+        yield {int(v): at for v, at in places}, [(int(a), int(b)) for a, b in links or ()]

@@ -156,6 +156,12 @@ function showRefusals(refusals) {
 
 // Following a name
 
+function refusalText([reason, ...sides]) {
+  const [from, into] = sides.map(operators);
+  const isOneNode = sides[0].join() === sides[1].join();
+  return `${isOneNode ? `Two parts of ${from} were not fused` : `${from} was not fused into ${into}`}: ${reason}.`;
+}
+
 function showTrail(name, kind, origins) {
   const touches = (others) => others.some((origin) => origins.includes(origin));
   const row = (title, links, absence, ...notes) =>
@@ -169,9 +175,7 @@ function showTrail(name, kind, origins) {
     const isIdle = earlier === found.join();
     earlier = found.join();
     const refused = stage.refusals.filter(([, producer, consumer]) => touches([producer.at(-1), consumer.at(-1)]));
-    const notes = refused
-      .slice(0, MOST_LINKS)
-      .map(([reason, from, into]) => element("small", {}, `${operators(from)} was not fused into ${operators(into)}: ${reason}.`));
+    const notes = [...new Set(refused.map(refusalText))].slice(0, MOST_LINKS).map((text) => element("small", {}, text));
     const made = row(stage.name, links, absence, notes);
     made.classList.toggle("idle", isIdle && !notes.length);
     return made;
