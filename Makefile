@@ -28,6 +28,7 @@ models:
 	$(PYTHON) -m venv $(VENV)/export
 	$(VENV)/export/bin/python -m pip install --quiet -r bench/models/requirements.txt
 	$(VENV)/export/bin/python bench/models all --out "$(MODELS)"
+	$(VENV)/export/bin/python bench/models/samples.py "$(MODELS)"
 
 conformance: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python tests/conformance/node_tests.py --engine compiled

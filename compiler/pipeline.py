@@ -28,7 +28,9 @@ from onnxc.frontend.signature import Constants, Shapes, read_interface, with_pin
 from onnxc.frontend.summary import describe_example, summarize
 from onnxc.ir.costs import Costs
 from onnxc.ir.graph import Graph
-from onnxc.passes.order import HIGHEST_LEVEL, selected_passes
+from onnxc.passes.order import HIGHEST_LEVEL, selected_passes, with_precision
+from onnxc.passes.reduce_precision import Precision
+from onnxc.precision import Feed, check_choice, listed_feeds, read_precision
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.cuda.device import CUDA, EMULATOR
 from onnxc.runtime.handles import Table
@@ -61,6 +63,9 @@ def compile(
     shapes: Shapes | None = None,
     constants: Constants | None = None,
     extra_outputs: Iterable[str] = (),
+    precision: str | None = None,
+    calibration: Iterable[Feed] | None = None,
+    keep_float: Iterable[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -74,6 +79,9 @@ def compile(
         shapes: Fixed shapes for inputs, by name.
         constants: Fixed values for inputs, by name, or "initializers" for all that have a default.
         extra_outputs: The ONNX names of more tensors to return, after the model's outputs.
+        precision: "bfloat16", "int8" or "int4" to trade accuracy for speed and size.
+        calibration: Typical feeds, from which "int8" takes fixed scales for its activations.
+        keep_float: The names of ONNX nodes that `precision` leaves alone.
         dump_dir: A folder for the IR after every pass, the kernels' code and the memory plan.
         threads: The most threads that one call uses. By default, one for each core.
     """
@@ -81,6 +89,7 @@ def compile(
     options = Options(
         target, arch, opt_level, disable_passes, shapes, constants, extra_outputs, dump_dir
     )
+    options = replace(options, precision=precision, calibration=calibration, keep_float=keep_float)
     return compile_model(source, options, threads)
 
 
@@ -89,11 +98,7 @@ def compile_model(
 ) -> Model:
     """Where no one graph serves every call, return a model that compiles as calls need it."""
     model = read_model(source)
-    options = replace(
-        options,
-        disable_passes=_names(options.disable_passes),
-        extra_outputs=_names(options.extra_outputs),
-    )
+    options = options.settled()
     try:
         return Model(build(model, options, progress).artifact, threads)
     except NeedsPinsError as need:
@@ -104,7 +109,7 @@ def compile_model(
 
 
 def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _variant(
@@ -129,13 +134,24 @@ class Options:
     constants: Constants | None = None
     extra_outputs: Iterable[str] = ()
     dump_dir: str | os.PathLike[str] | None = None
+    precision: str | None = None
+    calibration: Iterable[Feed] | None = None
+    keep_float: Iterable[str] = ()
+
+    def settled(self) -> "Options":
+        """Return the options with lists for what may be iterators, or single items."""
+        check_choice(self.precision, self.calibration is not None)
+        return replace(
+            self,
+            disable_passes=_names(self.disable_passes),
+            extra_outputs=_names(self.extra_outputs),
+            calibration=None if self.calibration is None else listed_feeds(self.calibration),
+            keep_float=_names(self.keep_float),
+        )
 
     def without(self, name: str) -> "Options":
         """Return the options with one more pass turned off."""
-        disabled = self.disable_passes
-        return replace(
-            self, disable_passes=[*([disabled] if isinstance(disabled, str) else disabled), name]
-        )
+        return replace(self, disable_passes=[*_names(self.disable_passes), name])
 
 
 @dataclass(frozen=True)
@@ -157,6 +173,7 @@ class Build:
     program: HostProgram
     artifact: Artifact
     compiled: int
+    precision: Precision | None
 
 
 def build(
@@ -165,7 +182,7 @@ def build(
     progress: Progress = lambda *_: None,
     watch: Watcher = lambda *_: None,
 ) -> Build:
-    cache = Cache()
+    cache, options = Cache(), options.settled()
     target = _target(options, cache)
     passes = selected_passes(options.opt_level, options.disable_passes)
     progress("import", 0, len(passes) + 1)
@@ -174,6 +191,9 @@ def build(
     model = read_model(source)
     imported = import_model(model, options.shapes, options.constants, options.extra_outputs)
     _warn_of_open_weights(imported)
+    feeds = options.calibration or ()
+    precision = read_precision(model, imported, options.precision, options.keep_float, feeds)
+    passes = with_precision(passes, precision)
     stages: list[Stage] = []
 
     def reach(name: str, graph: Graph, start: float) -> None:
@@ -199,7 +219,7 @@ def build(
         cache.trim()
     notes = _notes(model, imported, stages[-1].graph)
     artifact = _artifact(imported, target, program, objects, notes)
-    return Build(imported, stages, target.arch, program, artifact, cache.misses)
+    return Build(imported, stages, target.arch, program, artifact, cache.misses, precision)
 
 
 def _warn_of_open_weights(imported: Imported) -> None:

@@ -1,9 +1,10 @@
 """The passes, in the order that they run."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import wraps
 
 from onnxc.errors import InputError
 from onnxc.ir.graph import Graph, Node
@@ -19,6 +20,7 @@ from onnxc.passes.inline_maps import inline_maps
 from onnxc.passes.lower import lower
 from onnxc.passes.pack_weights import pack_weights
 from onnxc.passes.plan_memory import plan_memory
+from onnxc.passes.reduce_precision import Precision, reduce_precision
 from onnxc.passes.simplify import simplify
 from onnxc.passes.use_integers import use_integers
 from onnxc.passes.use_reciprocals import use_reciprocals
@@ -90,3 +92,24 @@ def selected_passes(opt_level: int, disabled: Iterable[str]) -> list[Pass]:
             choices = get_close_matches(str(name), optional) or optional
             raise InputError(f"there is no pass {name!r}: did you mean {' or '.join(choices)}?")
     return [entry for entry in PASSES if entry.level <= opt_level and entry.name not in names]
+
+
+class _WholeModelPass(Pass):
+    """Its function sees to branches and loop bodies itself."""
+
+    def __call__(self, graph: Graph, machine: Machine) -> Graph:
+        return self.function(graph, machine)
+
+
+def with_precision(passes: Sequence[Pass], precision: Precision | None) -> list[Pass]:
+    """Add the pass that reduces precision, once the primitives are folded and before they fuse."""
+    if precision is None:
+        return list(passes)
+
+    @wraps(reduce_precision)
+    def function(graph: Graph, machine: Machine) -> Graph:
+        return reduce_precision(graph, precision)
+
+    lowered = [entry.name for entry in passes].index(lower.__name__)
+    place = next(n for n, entry in enumerate(passes) if n > lowered and entry.level != 1)
+    return [*passes[:place], _WholeModelPass(function, 0), *passes[place:]]

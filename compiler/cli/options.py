@@ -53,6 +53,16 @@ def _compile_flags(
     extra_output: Annotated[
         list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")
     ] = None,
+    precision: Annotated[
+        str | None, Option(help="bfloat16, int8 or int4: faster and smaller, but less accurate.")
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        Option(metavar="FEEDS.NPZ", help="Typical inputs, from which int8 takes fixed scales."),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="NODE", help="Exempt this node from --precision.")
+    ] = None,
     dump_dir: Annotated[
         Path | None, Option(help="Write the IR of every pass, and the kernels' code, here.")
     ] = None,
@@ -65,6 +75,9 @@ def _compile_flags(
         "shapes": shape and parse_shapes(shape),
         "constants": constant and parse_constants(constant),
         "extra_outputs": extra_output,
+        "precision": precision,
+        "calibration": calibration and read_feeds(calibration),
+        "keep_float": keep_float,
         "dump_dir": dump_dir,
     }
     return {name: value for name, value in flags.items() if value is not None}
@@ -112,6 +125,12 @@ def parse_constants(flags: list[str]) -> dict[str, Any] | str:
                 f"--constant takes a name and a value, as in k=5, k=[1,2] or k=k.npy, got {flag!r}"
             ) from None
     return constants
+
+
+def read_feeds(paths: list[Path]) -> list[dict[str, Any]]:
+    from onnxc.tools.arrays import read_arrays
+
+    return list(map(read_arrays, paths))
 
 
 def require_distinct(output: Path, *sources: Path | None) -> None:

@@ -121,3 +121,12 @@ def test_a_warning_is_shown_once(cli):
     text = "(float[300] x, float[300] w) => (float[300] y) { y = Add(x, w) }"
     onnx.save(parse(text, w=np.ones(300, np.float32)), "model.onnx")
     assert cli("debug model.onnx --ablate -O1").err.count("warning: weights such as 'w'") == 1
+
+
+def test_verify_reports_what_a_precision_costs(cli):
+    line = "verify model.onnx -i in.npz --precision int8 --calibration in.npz"
+    result = cli(line)
+    assert result.status == 0 and "cosine 0.99" in result.out and "  product" in result.out
+    assert "  product" not in cli(f"{line} --keep-float product").out
+    assert "did you mean 'product'" in cli(f"{line} --keep-float produce").err
+    assert cli("debug model.onnx -i in.npz --precision int4").status == 0

@@ -17,7 +17,7 @@ from pygments.lexers import PythonLexer
 import onnxc
 from onnxc.frontend.protos import read_model
 from onnxc.ir.costs import Costs
-from onnxc.passes.order import selected_passes
+from onnxc.passes.order import selected_passes, with_precision
 from onnxc.pipeline import Build, Options, Progress, build
 from onnxc.runtime.model import Model, thread_count
 from onnxc.tools import wording
@@ -128,6 +128,7 @@ def _highlighted(source: str) -> Markup:
 
 def _stage_rows(trial: Trial, built: Build, costs: Costs) -> Iterator[_StageRow]:
     passes = selected_passes(trial.options.opt_level, trial.options.disable_passes)
+    passes = with_precision(passes, built.precision)
     purposes = _PURPOSES | {entry.name: entry.purpose for entry in passes}
     count, peak = len(trial.model.graph.node), 0
     for stage, outcome in zip(built.stages, trial.outcomes):

@@ -20,6 +20,7 @@ from onnxc.ir.dtypes import INT64
 from onnxc.ir.known import is_small
 from onnxc.ir.values import Value
 from onnxc.pipeline import Progress
+from onnxc.precision import node_names
 from onnxc.tools.verification.stages import IMPORT, Fault, Trial
 
 _MOST_ATTEMPTS = 300
@@ -100,6 +101,11 @@ class Reducer:
         whole = self._trial
         options = replace(
             whole.options, shapes=None, constants=None, extra_outputs=(), dump_dir=None
+        )
+        options = replace(
+            options,
+            calibration=options.calibration and [feed],
+            keep_float=node_names(model).intersection(options.keep_float),
         )
         last, stage = len(whole.outcomes) - 1, whole.outcomes[-1].stage
         try:

@@ -29,7 +29,7 @@ from onnxc.tools.verification.gaps import Gap, measure, mismatch
 from onnxc.tools.verification.records import Key, Record, contains, key_of, new_record
 from onnxc.tools.wording import one_line
 
-IMPORT, KERNELS = "import", "kernels"
+IMPORT, REDUCTION, KERNELS = "import", "reduce-precision", "kernels"
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,8 @@ class Trial:
         else:
             verify_graph(stage.graph)
             record, earlier = new_record(stage.graph, imported), self._earlier
+            if stage.name == REDUCTION:
+                earlier = Record(stage.graph)
             self._check(
                 stage.name, record, lambda: records.evaluate(record, imported, self.feed, earlier)
             )
@@ -165,7 +167,9 @@ class Trial:
         except Exception as error:  # the stage before took the same inputs
             origins = record.running.origins if record.running else ()
             crash = Fault(origins[-1].output if origins else None, origins, _failure(error))
-        compared, drift, fault = self._compare(record, trusted or self._earlier)
+        compared, drift, fault = 0, 0.0, None
+        if stage != REDUCTION:  # it is meant to differ, and the later stages to agree with it
+            compared, drift, fault = self._compare(record, trusted or self._earlier)
         self.outcomes.append(Outcome(stage, compared, drift, fault or crash, not crash))
         if (fault or crash) and not self.exhaustive:
             raise _FinishedError
@@ -225,7 +229,7 @@ def first_trial(
     def attempt(pinned: Options, given: Given) -> Trial:
         return Trial(model, pinned, given, threads, exhaustive=exhaustive).run(progress)
 
-    return with_needed_pins(attempt, model, options, inputs)
+    return with_needed_pins(attempt, model, options.settled(), inputs)
 
 
 def _failure(error: Exception) -> Gap:

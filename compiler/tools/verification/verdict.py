@@ -18,8 +18,9 @@ from onnxc.pipeline import Options, Progress
 from onnxc.runtime.model import thread_count
 from onnxc.tools.arrays import write_arrays
 from onnxc.tools.feeds import describe_shapes, shapes_of
+from onnxc.tools.verification.losses import measure_losses
 from onnxc.tools.verification.reducer import Reducer
-from onnxc.tools.verification.stages import IMPORT, KERNELS, Outcome, Trial, first_trial
+from onnxc.tools.verification.stages import IMPORT, KERNELS, REDUCTION, Outcome, Trial, first_trial
 from onnxc.tools.wording import counted, printable
 
 Folder = str | os.PathLike[str]
@@ -39,6 +40,9 @@ def verify(
     wrong, the first wrong `tensor`, the names of its ONNX `nodes`, the relative `error`, and the
     command-line `flag` that avoids the fault, if one does.
 
+    With `precision`, it also has the error against float32 of each output, as `output_errors`, and
+    what each layer adds on its own, as `layer_errors`. However large, those are not faults.
+
     Args:
         inputs: Arrays by input name. By default, valid ones are generated.
         reproducer_dir: Where to write `model.onnx` and `inputs.npz`, cut down to show the fault.
@@ -55,6 +59,8 @@ class Verification:
     error: float = 0
     flag: str | None = None
     _lines: tuple[str, ...] = field(default=(), repr=False)
+    output_errors: Mapping[str, float] = field(default_factory=dict, repr=False, hash=False)
+    layer_errors: Mapping[str, float] = field(default_factory=dict, repr=False, hash=False)
 
     def __bool__(self) -> bool:
         return self.stage is None
@@ -78,7 +84,16 @@ def investigate(
         lines[:0] = [f"Generated inputs: {describe_shapes(shapes_of(whole.feed))}", ""]
     if whole.fault is None:
         drift = max(outcome.drift for outcome in whole.outcomes)
-        return Verification(error=drift, _lines=(*lines, "All stages agree."))
+        lines.append("All stages agree.")
+        if options.precision is None:
+            return Verification(error=drift, _lines=tuple(lines))
+        losses = measure_losses(whole, progress)
+        return Verification(
+            error=drift,
+            _lines=(*lines, "", *losses.lines(options.precision)),
+            output_errors={name: loss.error for name, loss in losses.outputs.items()},
+            layer_errors=losses.layers,
+        )
 
     stage = whole.outcomes[-1].stage
     small = Reducer(whole, progress).reduce(whole.fault)
@@ -105,6 +120,8 @@ def investigate(
 
 def _table(trial: Trial) -> Iterator[str]:
     def verdict(outcome: Outcome) -> str:
+        if outcome.stage == REDUCTION and not outcome.fault:
+            return "differs by design"
         if outcome.fault or not outcome.compared:
             return "DIFFERS" if outcome.fault else "not compared"
         return "agrees with ONNX Runtime" if outcome.stage == IMPORT else "agrees"
