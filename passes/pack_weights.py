@@ -46,7 +46,7 @@ class _Panels:
         *outer, column = self.axes
         batch, steps = ([v for v in g if v in weight.variables] for g in (outer, self.steps))
         loops = [*batch, column, *steps]
-        units = [self.width if v is column else group if v is steps[-1] else 1 for v in loops]
+        units = [self.width if v is column else group if v in steps[-1:] else 1 for v in loops]
         at = [v.dim // unit for v, unit in zip(loops, units)]
         shape = tuple(dims.ceil_div(v.extent, unit) for v, unit in zip(loops, units))
         at, shape = [*at, column.dim % self.width], (*shape, self.width)
