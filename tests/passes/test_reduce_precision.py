@@ -139,7 +139,11 @@ def test_short_sums_and_masks_stay_exact(precision, x, w):
 def test_a_tied_table_is_one_copy_of_bytes(precision):
     text = """(int64[n] ids) => (float[n, 40] rows, float[n, 7000] y) {
         rows = Gather(table, ids)  flipped = Transpose(table)  y = MatMul(rows, flipped) }"""
-    model, table, ids = parse(text, table=floats(7000, 40)), by_channel(floats(7000, 40), 1), [7, -1]
+    model, table, ids = (
+        parse(text, table=floats(7000, 40)),
+        by_channel(floats(7000, 40), 1),
+        [7, -1],
+    )
     stored = [v.dtype for v in reduced(model, precision=precision).captures if v.size == 7000 * 40]
     assert stored == [np.int8]
     compiled = onnxc.compile(model, precision=precision)
