@@ -25,6 +25,7 @@ from onnxc.passes.simplify import simplify
 from onnxc.passes.use_integers import use_integers
 from onnxc.passes.use_reciprocals import use_reciprocals
 from onnxc.passes.use_winograd import use_winograd
+from onnxc.passes.widen_halves import widen_halves
 
 HIGHEST_LEVEL = 3
 RETIRED: frozenset[str] = frozenset()
@@ -64,6 +65,7 @@ PASSES = (
     Pass(lower, 0),
     Pass(fold_constants, 1),
     Pass(simplify, 1),
+    Pass(widen_halves, 2),
     Pass(use_integers, 2),
     Pass(inline_maps, 2),
     Pass(choose_layouts, 3),

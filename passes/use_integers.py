@@ -31,7 +31,7 @@ _DEEPEST = (2**31 - 1) // 255**2  # a longer sum could overflow, where a float w
 
 def use_integers(graph: Graph, machine: Machine) -> Graph:
     """Multiply quantized tensors as bytes, and apply zero points and scales to the exact sums."""
-    if not any(value.dtype in BYTES for node in graph for value in node.inputs):
+    if not any(v.dtype in BYTES and v.data is None for node in graph for v in node.inputs):
         return graph
     return graph.rewritten(_Integers().rewrite).pruned()
 
@@ -47,8 +47,8 @@ class _Integers:
         node = self._reading_unsigned(node)
         if isinstance(node.op, Map):
             node = self._stored_unsigned(node)
-            view = inlined(node, self._views)
-            if is_free(view.op.exprs()[0]):
+            has_codes = any(v.dtype in BYTES or v in self._views for v in node.inputs)
+            if has_codes and is_free((view := inlined(node, self._views)).op.exprs()[0]):
                 self._views[node.output] = view
         elif isinstance(node.op, Contract):
             node = self._on_bytes(self._reading_unsigned(inlined(node, self._views))) or node

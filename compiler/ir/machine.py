@@ -26,6 +26,7 @@ class Machine:
     dot_types: tuple[str, ...] = ()
     tiles_blocks: bool = False
     tiles_attention: bool = False  # the same, but only for contractions without weights
+    multiplies_halves: bool = False  # float16 is more than a storage type
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)

@@ -239,6 +239,14 @@ def _address(site: Site) -> Any:
     return addresses if is_wide else site.builder.extract_element(addresses, I32(0))
 
 
+@intrinsic("prefetch", lambda buffer, at: types.none)
+def _prefetch(site: Site) -> None:
+    """Start reading into the nearest cache. The address may be anywhere."""
+    element = site.builder.gep(site.arguments[0], [site.integer(1)])
+    start = site.builder.bitcast(element, I8.as_pointer())
+    site.vectors.call("llvm.prefetch.p0", ir.VoidType(), start, I32(0), I32(3), I32(1))
+
+
 @intrinsic("transpose", lambda target, source, at, stride, rows, columns: _void(columns))
 def _transpose(site: Site) -> None:
     """Copy a square of the source, of which `rows` rows and the `columns` lanes exist."""

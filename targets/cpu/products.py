@@ -104,11 +104,36 @@ class Product:
     def fills_vectors(self) -> bool:
         return self.column.extent % self.machine.lanes(self.dtype) == 0
 
+    def by_lane(self, expr: Expr) -> Expr:
+        return Rewriter({self.column: self.panel * self.width + self.lane.dim})(expr)
+
+    @property
+    def is_coded(self) -> bool:
+        return self.coded_panel is not None
+
+    @cached_property
+    def coded_panel(self) -> Load | None:
+        """The largest load of a panel operand that is computed from whole panels of weights."""
+        operand = self.by_lane(self.panel_operand)
+        if self.member or self.is_depthwise or isinstance(operand, Load):
+            return None
+        if not dims.is_static([self.depth, self.panels, extent_of(self.batch)]):
+            return None
+        wide = [access for access in operand.loads if self.lane in access.variables]
+        for access in wide:
+            [offset] = access.indices
+            if stride_along(offset, self.lane) != 1 or lookups_in(offset):
+                return None
+            if not isinstance(access.source.size, int):
+                return None
+            if not dims.in_range(offset, access.source.size):
+                return None
+        return max(wide, key=lambda access: dims.typical(access.source.nbytes), default=None)
+
     @cached_property
     def panel_in_place(self) -> Load | None:
         """The panel operand by panel and lane, if whole vectors of it lie at even distances."""
-        column = self.panel * self.width + self.lane.dim
-        access = Rewriter({self.column: column})(self.panel_operand)
+        access = self.by_lane(self.panel_operand)
         if not isinstance(access, Load) or lookups_in(*access.indices):
             return None
         if not self._holds_words(access):
@@ -159,7 +184,8 @@ def as_product(nest: Nest, machine: Machine) -> Product | None:
     if not isinstance(nest.fold, Contract) or not nest.axes or nest.terms[0].dtype.itemsize < 4:
         return None
     last = nest.axes[-1]
-    nest = nest.simplified(may_split=lambda loop: loop is not last)
+    whole = {last, *_decoding_steps(nest, machine)}
+    nest = nest.simplified(may_split=lambda loop: loop not in whole)
     if not nest.steps or 0 in (extent_of(nest.steps), extent_of(nest.axes)):
         return None
     *outer, column = nest.axes
@@ -172,7 +198,16 @@ def as_product(nest: Nest, machine: Machine) -> Product | None:
     if product.is_depthwise:
         can_load = product.rows_in_place and (product.fills_vectors or machine.has_masks)
         return product if rows and can_load else None
-    return product if rows or product.panel_in_place is not None else None
+    return product if rows or product.panel_in_place is not None or product.is_coded else None
+
+
+def _decoding_steps(nest: Nest, machine: Machine) -> list[Index]:
+    """Return the steps that are divided only to decode weights, which tiles know nothing of."""
+    left, right = nest.terms
+    if isinstance(right, Load) or as_dot(left, right, machine):
+        return []
+    offsets = [access.indices[0] for access in left.loads]
+    return [k for k in nest.steps if all(stride_along(at, k) is not None for at in offsets)]
 
 
 def _narrowed(product: Product, dot: Dot) -> Product:

@@ -5,7 +5,7 @@ An operand that a tile cannot read where it lies is first copied to scratch memo
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -17,7 +17,7 @@ from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import INT32, INT64
-from onnxc.ir.expr import Expr, Rewriter, const, load, scalar
+from onnxc.ir.expr import Expr, Load, Rewriter, const, load, scalar
 from onnxc.ir.indexing import loop_variables, ravel, stride_along
 from onnxc.ir.machine import TALLEST_TILE
 from onnxc.ir.patterns import PaddedLoad, as_filled_load
@@ -26,9 +26,9 @@ from onnxc.ir.primitives import accumulator
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import plan_nest, write_nest
 from onnxc.targets.cpu.products import Product
+from onnxc.targets.cpu.streaming import CACHE_LINE, write_decoded, write_stream
 from onnxc.targets.cpu.tiles import tile_library
 
-_CACHE_LINE = 64
 _TASKS_PER_THREAD = 4
 
 
@@ -95,7 +95,10 @@ class ProductWriter:
         order = [number, product.panel][:: 1 if product.panel_in_place is not None else -1]
         with source.tasks(*(loop.dim for loop in product.batch), *order):
             width = self._width()
-            with self._unless_one_row(self._rows, product.panel * product.width, width):
+            if self._rows == 1 and product.is_coded:
+                self._write_one_row(width)
+                return others
+            with self._unless_one_row(self._rows, lambda: self._write_one_row(width)):
                 top = source.let("top", number * size)
                 block = Block(top, source.let("count", dims.minimum(size, self._rows - top)), size)
                 with self._once("rows", self._with_batch(number, blocks)):
@@ -115,7 +118,7 @@ class ProductWriter:
             stack.enter_context(source.scope())
             for loop in product.batch:
                 stack.enter_context(source.loop(loop.dim))
-            stack.enter_context(self._unless_one_row(rows, 0, product.column.extent))
+            stack.enter_context(self._unless_one_row(rows, self._write_whole_row))
             table, row_step = self._locate_rows(block)
             place = self._panels_in_place() or self._panel_scratch(product.panels, product.panel)
             if product.panel_in_place is None:
@@ -146,7 +149,7 @@ class ProductWriter:
             yield
 
     @contextmanager
-    def _unless_one_row(self, rows: Size, left: Size, width: Size) -> Iterator[None]:
+    def _unless_one_row(self, rows: Size, write: Callable[[], None]) -> Iterator[None]:
         """Copying a panel for a single row would cost more than using it directly."""
         source, product = self._source, self._product
         if product.panel_in_place is not None or dims.at_most(2, rows):
@@ -154,13 +157,30 @@ class ProductWriter:
             return
         with source.branches(f"{source.size(rows)} == 1") as (alone, otherwise):
             with alone:
-                lane = dims.index("lane", width)
-                place: dict[Atom, Size] = dict.fromkeys(product.rows, 0)
-                nest = product.nest.rewritten(Rewriter(place | {product.column: left + lane}))
-                nest = replace(nest, axes=tuple(loop_variables([lane]))).simplified()
-                write_nest(source, nest, plan_nest(nest, self._machine))
+                write()
             with otherwise:
                 yield
+
+    def _write_whole_row(self) -> None:
+        if not self._product.is_coded:
+            return self._write_plainly(0, self._product.column.extent)
+        with self._source.loop(self._product.panel):
+            return self._write_one_row(self._width())
+
+    def _write_one_row(self, width: Size) -> None:
+        source, product = self._source, self._product
+        if not product.is_coded:
+            return self._write_plainly(product.panel * product.width, width)
+        sums = source.scratch("sums", self._dtype, product.width)
+        write_stream(source, product, sums)
+        return self._finish(_TileCall(Block(0, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
+
+    def _write_plainly(self, left: Size, width: Size) -> None:
+        product, lane = self._product, dims.index("lane", width)
+        place: dict[Atom, Size] = dict.fromkeys(product.rows, 0)
+        nest = product.nest.rewritten(Rewriter(place | {product.column: left + lane}))
+        nest = replace(nest, axes=tuple(loop_variables([lane]))).simplified()
+        write_nest(self._source, nest, plan_nest(nest, self._machine))
 
     def _write(self, axes: Iterable[Size], stores: Sequence[Store]) -> None:
         nest = Nest(tuple(loop_variables(axes)), tuple(stores))
@@ -179,14 +199,16 @@ class ProductWriter:
 
     def _copy_panel(self, copy: Value, offset: Size, width: Size) -> None:
         product, lanes = self._product, self._machine.lanes(self._dtype)
+        if product.is_coded:
+            write_decoded(self._source, product, copy, offset)
+            return
         steps = [k.dim for k in product.steps]
         if not product.fills_vectors:  # stray bits in the last vector could be slow subnormals
             lane = dims.index("lane", lanes)
             last = Rewriter({product.lane: (width - 1) // lanes * lanes + lane}).size(offset)
             self._write([*steps, lane], [Store(copy, last, const(0, copy.dtype))])
+        element = product.by_lane(product.panel_word)
         lane = dims.index("lane", width)
-        column = product.panel * product.width + product.lane.dim
-        element = Rewriter({product.column: column})(product.panel_word)
         placed = Rewriter({product.lane: lane})
         self._write([*steps, lane], [Store(copy, placed.size(offset), placed(element))])
 
@@ -329,8 +351,10 @@ class ProductWriter:
         source, product, size = self._source, self._product, self._source.size
         originals, item = source.flatten.originals, product.panel_operand.dtype.itemsize
         step_items = product.width * product.group
-        most = min(_CACHE_LINE, step_items * item // 4)
+        most = min(CACHE_LINE, step_items * item // 4)
         choices = []
+        if (coded := product.coded_panel) is not None:
+            return self._next_codes(call, coded, steps)
         if panels in originals and originals[panels].data is not None:
             share = dims.minimum(dims.ceil_div(step_items, call.tiles), most // item)
             at = start + steps * (step_items + call.tile * share)
@@ -346,6 +370,17 @@ class ProductWriter:
         if len(choices) == 2 and call.block.top != 0:
             return [f"choose({size(call.block.top)}, {b}, {a})" for a, b in zip(*choices)]
         return choices[-1] if choices else [f"address({source.buffer(call.sums)}, 0)", "0"]
+
+    def _next_codes(self, call: _TileCall, coded: Load, steps: Size) -> list[str]:
+        """While a decoded panel is used, fetch what the next one will be decoded from."""
+        source, product, item = self._source, self._product, coded.dtype.itemsize
+        first = Rewriter(dict.fromkeys((*product.steps, product.lane), 0)).size(coded.indices[0])
+        length = coded.source.size // (extent_of(product.batch) * product.panels)
+        pace = dims.ceil_div(length * item, product.depth * call.tiles)
+        done = call.start * extent_of(product.steps[1:]) * call.tiles + call.tile * steps
+        pace = dims.minimum(pace, CACHE_LINE // 4)
+        at = source.size(first + length + done * pace // item)
+        return [f"address({source.buffer(coded.source)}, {at})", source.size(pace)]
 
     def _finish(self, call: _TileCall) -> None:
         """Apply the epilogue to the tile's sums."""

@@ -20,6 +20,7 @@ _MACHINE = Machine(
     cache_bytes=1 << 19,
     alignment=WIDEST_ACCESS,
     tiles_attention=True,
+    multiplies_halves=True,
 )
 
 
