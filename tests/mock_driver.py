@@ -56,6 +56,7 @@ SIGNATURES = {
     "cuDriverGetVersion": [IntOut],
     "cuInit": [c_uint],
     "cuDeviceGet": [IntOut, c_int],
+    "cuDeviceGetName": [c_void_p, c_int, c_int],
     "cuDeviceGetAttribute": [IntOut, c_int, c_int],
     "cuDevicePrimaryCtxRetain": [Out, c_int],
     "cuDevicePrimaryCtxRelease": [c_int],
@@ -137,6 +138,9 @@ class MockDriver:
 
     def cuDeviceGet(self, out, ordinal):
         out[0] = [0][ordinal]
+
+    def cuDeviceGetName(self, out, room, device):
+        ctypes.memmove(out, name := b"Mock GPU\0", min(len(name), room))
 
     def cuDeviceGetAttribute(self, out, attribute, device):
         out[0] = dict(zip((_MAJOR, _MINOR), divmod(self.capability, 10)))[attribute]

@@ -1,17 +1,19 @@
 """Complete a lowered kernel for the emulator: the IR that NVVM would get, on a CPU.
 
 The warps' matrix instructions follow the formulas of NVIDIA's PTX ISA, in its sections "Matrix
-Fragments for mma.m16n8k16 with floating point type" and "Warp-level matrix load instruction".
+Fragments for mma.m16n8k16 with floating point type", "Matrix Fragments for mma.m16n8k32" and
+"Warp-level matrix load instruction". The two shapes differ in how many elements fill a register.
 """
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from onnxc.codegen.assembler import Assembler
 from onnxc.runtime.cuda.device import WARP
-from onnxc.targets.cuda.linking import linked, parameter_types
+from onnxc.targets.cuda.linking import linked, multiplied_types, parameter_types
 from onnxc.targets.cuda.source import BlockFunction
 
 _MEETING = re.compile(
@@ -19,16 +21,16 @@ _MEETING = re.compile(
 )
 
 
-def a_element(lane: int, i: int) -> tuple[int, int]:
+def a_element(lane: int, i: int, per_register: int) -> tuple[int, int]:
     """Return the row and the column of the element a_i of a lane's fragment."""
-    group, thread_in_group = lane >> 2, lane % 4
-    row = group if 0 <= i < 2 or 4 <= i < 6 else group + 8
-    return row, thread_in_group * 2 + (i & 1) + (0 if i < 4 else 8)
+    group, thread_in_group, register = lane >> 2, lane % 4, i // per_register
+    column = thread_in_group * per_register + i % per_register
+    return group + 8 * (register in (1, 3)), column + 4 * per_register * (register >= 2)
 
 
-def b_element(lane: int, i: int) -> tuple[int, int]:
-    group, thread_in_group = lane >> 2, lane % 4
-    return thread_in_group * 2 + (i & 1) + (0 if i < 2 else 8), group
+def b_element(lane: int, i: int, per_register: int) -> tuple[int, int]:
+    group, thread_in_group, register = lane >> 2, lane % 4, i // per_register
+    return thread_in_group * per_register + i % per_register + 4 * per_register * register, group
 
 
 def c_element(lane: int, i: int) -> tuple[int, int]:
@@ -60,9 +62,9 @@ def for_emulator(lowered: str, function: BlockFunction) -> str:
 
     source = _MEETING.sub(numbered, source)
     support = Path(__file__).with_name("emulated.ll").read_text()
-    if "onnxc.mma" in source or "onnxc.load_matrices" in source:
-        support += _matrix_load("", False) + _matrix_load("_transposed", True)
-        support += _mma("f16") + _mma("bf16") + _SUM
+    if pairs := multiplied_types(source):
+        support += _matrix_load("", False) + _matrix_load("_transposed", True) + _SUMS
+        support += "".join(_mma(*pair) for pair in pairs)
     code = Assembler()
     kinds = ["ptr", "i64", *(k if k == "i64" else "ptr" for k in parameter_types(function))]
     words = [
@@ -73,7 +75,16 @@ def for_emulator(lowered: str, function: BlockFunction) -> str:
     return linked(source, function, support, "entry", "internal ") + thread
 
 
-_SUM = "\ndeclare float @llvm.vector.reduce.fadd.v16f32(float, <16 x float>)\n"
+_SUMS = """
+declare float @llvm.vector.reduce.fadd.v16f32(float, <16 x float>)
+declare i32 @llvm.vector.reduce.add.v32i32(<32 x i32>)
+"""
+_FACTORS = {  # LLVM's type, and how it is widened
+    "f16": ("half", "fpext"),
+    "bf16": ("bfloat", "fpext"),
+    "u8": ("i8", "zext"),
+    "i8": ("i8", "sext"),
+}
 
 
 class _WarpFunction(Assembler):
@@ -114,36 +125,43 @@ def _matrix_load(suffix: str, is_transposed: bool) -> str:
     )
 
 
-def _mma(kind: str) -> str:
+def _mma(left: str, right: str) -> str:
     """The table holds the 16 rows of A, and then the 8 columns of B."""
-    code, half = _WarpFunction(f"mma_{kind}"), "half" if kind == "f16" else "bfloat"
-    a_places = [[a_element(lane, i) for lane in range(WARP)] for i in range(8)]
-    b_places = [
-        [(16 + n, k) for k, n in (b_element(lane, i) for lane in range(WARP))] for i in range(4)
-    ]
-    for name, places in ("a", a_places), ("b", b_places):
-        count = len(places)
-        narrow = code.value(f"bitcast <{count // 2} x i32> %{name} to <{count} x {half}>")
-        wide = code.value(f"fpext <{count} x {half}> {narrow} to <{count} x float>")
-        for i, by_lane in enumerate(places):
-            element = code.value(f"extractelement <{count} x float> {wide}, i32 {i}")
-            at = code.place("float", [line * 16 + k for line, k in by_lane].__getitem__)
-            code.line(f"store float {element}, ptr {at}")
+    code, element = _WarpFunction(f"mma_{left}_{right}"), _FACTORS[left][0]
+    total, per_register = ("i32", 4) if element == "i8" else ("float", 2)
+    depth = 8 * per_register
+
+    def in_a(i: int, lane: int) -> int:
+        row, k = a_element(lane, i, per_register)
+        return row * depth + k
+
+    def in_b(i: int, lane: int) -> int:
+        k, column = b_element(lane, i, per_register)
+        return (16 + column) * depth + k
+
+    for name, registers, position in ("a", 4, in_a), ("b", 2, in_b):
+        kind = f"<{registers * per_register} x {element}>"
+        fragment = code.value(f"bitcast <{registers} x i32> %{name} to {kind}")
+        for i in range(registers * per_register):
+            own = code.value(f"extractelement {kind} {fragment}, i32 {i}")
+            code.line(f"store {element} {own}, ptr {code.place(element, partial(position, i))}")
     code.line("call void @emulator_wait()")
-    sums, line = "%c", "<16 x float>"
+    sums, narrow, wide = "%c", f"<{depth} x {element}>", f"<{depth} x {total}>"
+
+    def line(numbers: Sequence[int], factor: str) -> str:
+        loaded = code.value(f"load {narrow}, ptr {code.place(narrow, numbers.__getitem__)}")
+        return code.value(f"{_FACTORS[factor][1]} {narrow} {loaded} to {wide}")
+
     for i in range(4):
         rows, columns = zip(*(c_element(lane, i) for lane in range(WARP)))
-        starts = (
-            code.place(line, rows.__getitem__),
-            code.place(line, [16 + n for n in columns].__getitem__),
-        )
-        a, b = (code.value(f"load {line}, ptr {start}") for start in starts)
-        old, products = (
-            code.value(f"extractelement <4 x float> %c, i32 {i}"),
-            code.value(f"fmul {line} {a}, {b}"),
-        )
-        new = code.value(
-            f"call reassoc float @llvm.vector.reduce.fadd.v16f32(float {old}, {line} {products})"
-        )
-        sums = code.value(f"insertelement <4 x float> {sums}, float {new}, i32 {i}")
-    return code.finish("<4 x i32> %a, <2 x i32> %b, <4 x float> %c", "<4 x float>", sums)
+        factors = f"{wide} {line(rows, left)}, {line([16 + n for n in columns], right)}"
+        old = f"{total} " + code.value(f"extractelement <4 x {total}> %c, i32 {i}")
+        if total == "float":
+            terms = f"{old}, {wide} {code.value(f'fmul {factors}')}"
+            new = code.value(f"call reassoc float @llvm.vector.reduce.fadd.v16f32({terms})")
+        else:
+            terms = f"{wide} {code.value(f'mul {factors}')}"
+            added = code.value(f"call i32 @llvm.vector.reduce.add.v32i32({terms})")
+            new = code.value(f"add {old}, {added}")
+        sums = code.value(f"insertelement <4 x {total}> {sums}, {total} {new}, i32 {i}")
+    return code.finish(f"<4 x i32> %a, <2 x i32> %b, <4 x {total}> %c", f"<4 x {total}>", sums)

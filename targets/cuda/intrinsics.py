@@ -87,13 +87,14 @@ def _shuffle(site: Site) -> Any:
 
 
 def _define_matrix_load(name: str) -> None:
-    """Each lane points at 8 elements. The warp gets them as four 8x8 matrices."""
+    """Each lane points at 16 bytes. The warp gets them as four matrices of 8 such rows."""
 
-    @define(name, lambda slabs, at: Vector(slabs.element, 8))
+    @define(name, lambda slabs, at: Vector(slabs.element, 16 // slabs.element.itemsize))
     def _(site: Site) -> Any:
-        pointer = site.builder.bitcast(address(site, site.integer(1), 8)[0], I8.as_pointer())
+        row, _ = address(site, site.integer(1), site.result.lanes)
+        pointer = site.builder.bitcast(row, I8.as_pointer())
         words = site.vectors.call(f"onnxc.{name}", ir.VectorType(I32, 4), pointer)
-        return site.builder.bitcast(words, site.vectors.of(ir.IntType(16)))
+        return site.builder.bitcast(words, site.vectors.of(row.type.pointee))
 
 
 _define_matrix_load("load_matrices")
@@ -102,9 +103,8 @@ _define_matrix_load("load_matrices_transposed")
 
 @define("mma", lambda a, b, sums: sums)
 def _mma(site: Site) -> Any:
-    """Return sums + a @ b, for the warp's fragments of 16x8, 16x16 and 16x8 matrices."""
+    """Return sums + a @ b, for the warp's fragments of 16 rows and 8 columns of 32 bytes each."""
     *factors, sums = site.arguments
-    words = (site.builder.bitcast(x, ir.VectorType(I32, x.type.count // 2)) for x in factors)
-    return site.vectors.call(
-        f"onnxc.mma_{type_name(site.kinds[0].element)}", sums.type, *words, sums
-    )
+    words = (site.builder.bitcast(x, ir.VectorType(I32, n)) for x, n in zip(factors, (4, 2)))
+    left, right = (type_name(kind.element) for kind in site.kinds[:2])
+    return site.vectors.call(f"onnxc.mma_{left}_{right}", sums.type, *words, sums)

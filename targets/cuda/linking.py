@@ -8,6 +8,8 @@ from onnxc.targets.cuda.source import BlockFunction
 
 _DEFINED = re.compile(r"^define .*?@([\w.]+)\(", re.MULTILINE)
 _DECLARED = re.compile(r'^declare .*?@"([\w.]+)"\(.*', re.MULTILINE)
+_BYTES = {"u8": "u8", "i8": "s8"}  # as PTX names them
+_MMA_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
 # The first index that is out of range is reported. Tensors are rubbish from then on, so a kernel
 # that takes indices from them must not run. The others are spared the wait for the fault word.
@@ -37,6 +39,11 @@ def parameter_types(function: BlockFunction) -> list[str]:
     return [*(f"{_stored(dtype)}*" for dtype in function.buffers), *["i64"] * function.sizes]
 
 
+def multiplied_types(lowered: str) -> list[tuple[str, str]]:
+    """Return the types of the factors, for each `mma` that a module declares."""
+    return re.findall(r'^declare .*@"onnxc\.mma_(\w+)_(\w+)"', lowered, re.MULTILINE)
+
+
 def _stored(dtype: DType) -> str:
     return {FLOAT32: "float", FLOAT64: "double", BOOL: "i8"}.get(dtype, f"i{8 * dtype.itemsize}")
 
@@ -63,12 +70,8 @@ def linked(
 
 def for_gpu(lowered: str, function: BlockFunction) -> str:
     support = [Path(__file__).with_name("nvvm.ll").read_text()]
-    support += [
-        _matrix_load("", ""),
-        _matrix_load("_transposed", ".trans"),
-        _mma("f16"),
-        _mma("bf16"),
-    ]
+    support += [_matrix_load("", ""), _matrix_load("_transposed", ".trans")]
+    support += [_mma(*pair) for pair in multiplied_types(lowered)]
     kernel = f"void ({', '.join(['i64*', 'i64', *parameter_types(function)])})* @{function.symbol}"
     return linked(lowered, function, "".join(support), function.symbol) + (
         "!nvvm.annotations = !{!9000, !9001}\n"
@@ -101,17 +104,21 @@ def _matrix_load(suffix: str, qualifier: str) -> str:
     return _warp_instruction(f"load_matrices{suffix}", "i8* %generic", "i32", before, call)
 
 
-def _mma(kind: str) -> str:
-    fragments = ("a", 4, "i32"), ("b", 2, "i32"), ("c", 4, "float")
+def _mma(left: str, right: str) -> str:
+    is_bytes = left in _BYTES
+    total, held = ("i32", "r") if is_bytes else ("float", "f")
+    fragments = ("a", 4, "i32"), ("b", 2, "i32"), ("c", 4, total)
     parameters = ", ".join(f"<{count} x {element}> %{name}" for name, count, element in fragments)
     registers = [
         (name, count, element, n) for name, count, element in fragments for n in range(count)
     ]
     before = [f"%{x}{n} = extractelement <{c} x {e}> %{x}, i32 {n}" for x, c, e, n in registers]
     operands = ", ".join(f"{element} %{name}{n}" for name, _, element, n in registers)
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
-    call = f'"{text}", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"({operands})'
-    return _warp_instruction(f"mma_{kind}", parameters, "float", before, call)
+    if is_bytes:
+        variant = f"m16n8k32.row.col.s32.{_BYTES[left]}.{_BYTES[right]}.s32"
+    else:
+        variant = f"m16n8k16.row.col.f32.{left}.{right}.f32"
+    text = f"mma.sync.aligned.{variant} {_MMA_OPERANDS};"
+    constraints = ",".join([*[f"={held}"] * 4, *["r"] * 6, *[held] * 4])
+    call = f'"{text}", "{constraints}"({operands})'
+    return _warp_instruction(f"mma_{left}_{right}", parameters, total, before, call)

@@ -15,7 +15,7 @@ from onnxc.codegen.expressions import Lanes, type_name
 from onnxc.codegen.nests import Nest, extent_of
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
-from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
 from onnxc.ir.expr import Expr, lookups_in
 from onnxc.ir.indexing import Loops, loop_variables, stride_along
 from onnxc.ir.patterns import stored_as
@@ -27,6 +27,10 @@ from onnxc.targets.cuda.source import BlockSource
 from onnxc.targets.cuda.tiles import OuterProducts, Slab, TensorCores, Tile
 
 FEW_ROWS = 4  # up to this many, a product is better done as matrix times vector
+_NARROW = {  # the factors that tensor cores take, for each type of sum
+    FLOAT32: [(FLOAT16, FLOAT16), (BFLOAT16, BFLOAT16)],
+    INT32: [(UINT8, INT8), (INT8, UINT8)],
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,12 @@ class Product:
 
     @property
     def core(self) -> type[OuterProducts | TensorCores]:
-        return TensorCores if self.left.dtype.itemsize == 2 else OuterProducts
+        return TensorCores if self.left.dtype.itemsize < 4 else OuterProducts
+
+    @property
+    def shallowest(self) -> int:
+        """The fewest steps in a slab."""
+        return self.core.shallowest(self.left.dtype)
 
 
 def as_product(nest: Nest, has_tensor_cores: bool) -> Product | None:
@@ -60,9 +69,8 @@ def as_product(nest: Nest, has_tensor_cores: bool) -> Product | None:
         return None
     # A thread that meets a bad index leaves, and tensor cores need the whole warp.
     can_fault = any(found.blame for found in lookups_in(*offsets_of(nest.terms)))
-    may_narrow = has_tensor_cores and left.dtype == FLOAT32 and not can_fault
-    for dtype in (FLOAT16, BFLOAT16) if may_narrow else ():
-        narrow_left, narrow_right = stored_as(left, dtype), stored_as(right, dtype)
+    for types in _NARROW.get(left.dtype, ()) if has_tensor_cores and not can_fault else ():
+        narrow_left, narrow_right = map(stored_as, (left, right), types)
         if narrow_left is not None and narrow_right is not None:
             return Product(nest, batch, rows, columns, narrow_left, narrow_right)
     return Product(nest, batch, rows, columns, left, right)
@@ -160,7 +168,7 @@ class _Operand:
         self._lanes = self._widen()
         self._width = self._lanes.count if self._lanes else 1
         self._pieces = count * self._depth // (source.threads * self._width)
-        if self._along_steps and product.core.reads_along_steps:
+        if product.core.wants_runs_of_steps(expr.dtype, self._along_steps):
             self._strides = Slab.pitch(self._depth, expr.dtype), 1
             self._size = count * self._strides[0]
         else:
@@ -187,7 +195,7 @@ class _Operand:
         loops = self._steps if self._along_steps else self._lines
         most = self._count * self._depth // self._source.threads
         widest = min(max(WIDEST_ACCESS // self._expr.dtype.itemsize, LANES), most)
-        for width in (n for n in (2 * LANES, LANES) if n <= widest):
+        for width in (n for n in (4 * LANES, 2 * LANES, LANES) if n <= widest):
             widening = Widening.of(loops, width)
             wide = widening.rewrite(self._expr)
             # Packed weights are padded, and what is computed past the last column is dropped.

@@ -103,7 +103,7 @@ class Rows:
         homes = self._homes(source, shared, self._run * self._length + top)
         for nest in (_rehoused(nest, homes) for nest in self._nests):
             if product := self._as_product(nest):
-                tile = Tile(self._height, _COLUMNS, self._threads, product.core.shallowest)
+                tile = Tile(self._height, _COLUMNS, self._threads, product.shallowest)
                 count = dims.ceil_div(extent_of(product.columns), _COLUMNS)
                 with source.loop(across := dims.index("tile_column", count)):
                     write_tile(source, product, tile, top, across * _COLUMNS, Share())

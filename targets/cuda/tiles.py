@@ -56,11 +56,17 @@ class Slab:
 class OuterProducts:
     """Each thread has a small rectangle of sums, and adds an outer product for each step."""
 
-    shallowest = 16
-    reads_along_steps = False
+    @staticmethod
+    def shallowest(factor: DType) -> int:
+        return 16
 
     @staticmethod
-    def cycles(tile: Tile) -> float:
+    def wants_runs_of_steps(factor: DType, has_them: bool) -> bool:
+        """Whether a slab is to have each line's steps together, given how its source has them."""
+        return False
+
+    @staticmethod
+    def cycles(tile: Tile, factor: DType) -> float:
         """For which a warp holds its scheduler, or its share of shared memory, in one slab."""
         loads = 1 + -(-tile.sums // LANES**2)
         return tile.depth * max(tile.sums + loads, 8 * loads)
@@ -94,15 +100,21 @@ class OuterProducts:
 
 
 class TensorCores:
-    """Each warp has a rectangle of sums, in the fragments of `mma.m16n8k16`."""
-
-    shallowest = 32
-    reads_along_steps = True  # or along lines: `ldmatrix` can transpose
+    """Each warp has a rectangle of sums, in the fragments of `mma.m16n8k16`, or `k32` for bytes."""
 
     @staticmethod
-    def cycles(tile: Tile) -> float:
+    def shallowest(factor: DType) -> int:
+        return 64 // factor.itemsize
+
+    @staticmethod
+    def wants_runs_of_steps(factor: DType, has_them: bool) -> bool:
+        """`ldmatrix` can transpose, but not bytes."""
+        return has_them or factor.itemsize == 1
+
+    @staticmethod
+    def cycles(tile: Tile, factor: DType) -> float:
         """Loading the fragments takes longer than multiplying them."""
-        return tile.depth * (2 + tile.sums / 16)
+        return float(tile.depth * factor.itemsize * (1 + tile.sums / 32))
 
     def __init__(self, source: BlockSource, tile: Tile, dtype: DType) -> None:
         self._source, self._depth = source, tile.depth
@@ -119,19 +131,20 @@ class TensorCores:
         }
 
     def multiply(self, left: Slab, right: Slab) -> None:
-        source, turn = self._source, dims.index("k", self._depth // 16)
-        low, high = self._lane // 8 % 2 * 8, self._lane // 16 * 8
-        with source.loop(turn):
-            # A's four 8x8 matrices go down and then across, and so do those of two of B.
+        source, run = self._source, WIDEST_ACCESS // left.buffer.dtype.itemsize
+        low, high = self._lane // 8 % 2, self._lane // 16
+        with source.loop(turn := dims.index("k", self._depth // (2 * run))):
+            # A's four matrices of 8 runs go down and then across, and so do those of two of B.
             rows = {
-                n: self._load("a", left, self._row + n + low, turn * 16 + high) for n in self._rows
+                n: self._load("a", left, self._row + n + 8 * low, (2 * turn + high) * run)
+                for n in self._rows
             }
-            columns = {
-                n: self._load("b", right, self._column + 16 * n + high, turn * 16 + low)
-                for n in range(self._width // 16)
-            }
+            columns = [
+                self._load("b", right, self._column + n + 8 * high, (2 * turn + low) * run)
+                for n in range(0, self._width, 16)
+            ]
             for (row, column), sums in self._sums.items():
-                fragment = f"part({columns[column // 16]}, {column // 8 % 2}, 4)"
+                fragment = f"part({columns[column // 16]}, {column // 8 % 2}, {run // 2})"
                 source.line(f"{sums} = mma({rows[row]}, {fragment}, {sums})")
 
     def _load(self, stem: str, slab: Slab, line: Size, step: Size) -> str:

@@ -72,7 +72,7 @@ class _Problem:
         product = self.product
         most_shares = _MOST_SHARES if isinstance(extent_of(product.nest.steps), int) else 1
         for shape in _SHAPES:
-            shallow = Tile(*shape, product.core.shallowest)
+            shallow = Tile(*shape, product.shallowest)
             for tile in shallow, replace(shallow, depth=2 * shallow.depth):
                 if self._shared_bytes(tile) <= MOST_SHARED_BYTES:
                     yield from (Tiling(tile, shares + 1) for shares in range(most_shares))
@@ -95,8 +95,9 @@ class _Problem:
         resident = -(-blocks // BUSY_BLOCKS)
         warps = -(-resident * tile.threads // (WARP * _SCHEDULERS))
         slabs = -(-dims.typical(extent_of(product.nest.steps)) // (tile.depth * shares))
-        slab_bytes = sum(tile.sides) * tile.depth * product.left.dtype.itemsize
-        instructions = product.core.cycles(tile) + slab_bytes // tile.threads + 40
+        factor = product.left.dtype
+        slab_bytes = sum(tile.sides) * tile.depth * factor.itemsize
+        instructions = product.core.cycles(tile, factor) + slab_bytes // tile.threads + 40
         each = max(_FETCH_CYCLES, warps * instructions, resident * slab_bytes / _BYTES_PER_CYCLE)
         total = slabs * each + warps * (100 + 10 * tile.sums)
         partials = 2 * shares * self.points * self._sum_bytes / (BUSY_BLOCKS * _BYTES_PER_CYCLE)

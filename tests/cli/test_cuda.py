@@ -30,6 +30,12 @@ def test_profile_times_each_step(cli):
     assert step["launches"] == 1 and step["kernel"].startswith("contract")
 
 
+def test_bench_compares_before_it_times(cli):
+    result = cli(f"bench model.onnx --json --seconds 0 --target {TARGET}")
+    engines = json.loads(result.out)["engines"]
+    assert engines["onnxc"]["calls"] and engines["onnxruntime"]["error"] < 1e-5
+
+
 def test_compile_and_inspect_say_what_runs_on_the_cpu(cli):
     assert "on the CPU" not in cli("compile model.onnx --target cuda-emulator").out
     onnx.save(parse("(float[2] x) => (y) { z = Neg(x) [spell] y = Cast<to=8>(z) }"), "text.onnx")

@@ -15,8 +15,11 @@ import pytest
 
 import onnxc
 from onnxc.pipeline import Options, build
+from onnxc.runtime.artifact import read_artifact
 from onnxc.runtime.cuda.workspace import MOST_GRAPHS
 
+import gpu_check
+import gpu_models
 from gpus import HAS_GPU, needs_cuda
 from mock_driver import MockDriver
 from support import assert_same, floats, parse, reference
@@ -154,6 +157,18 @@ def test_threads_share_the_weights():
         for x, y in zip(inputs, pool.map(run, inputs)):
             assert_same(y, expected("layers", x))
         assert driver.calls.count("cuDevicePrimaryCtxRetain") == 1
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_the_benchmark_runs_artifacts_that_were_built_elsewhere(tmp_path):
+    network = gpu_models.perceptron()
+    gpu_check.build(tmp_path, networks={"net": lambda: network})
+    emulated = build(tmp_path / "net.onnx", Options("cuda-emulator")).artifact
+    with MockDriver(read_artifact(tmp_path / "net.onnxc"), emulated, capability=90) as driver:
+        assert gpu_check.describe_gpu()["gpu"] == "Mock GPU"
+        assert gpu_check.measure(tmp_path, "net", network, 0)["onnxc"]["error"] < 1e-5
+        assert driver.formats == {"sm_90"} and "cuGraphLaunch" in driver.calls
+        gc.collect()
 
 
 class Foreign:

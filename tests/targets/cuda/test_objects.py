@@ -45,6 +45,12 @@ def test_half_precision_uses_tensor_cores_where_there_are_any(arch, has_tensor_c
     assert b"ld.global.nc.v4" in ptx and b".local" not in ptx
 
 
+def test_bytes_use_tensor_cores():
+    weights = np.arange(64 * 64).astype(np.int8).reshape(64, 64)
+    [ptx] = ptx_of(parse("(uint8[64, 64] x) => (y) { y = MatMulInteger(x, w) }", w=weights))
+    assert b"mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32" in ptx and b".local" not in ptx
+
+
 def test_dumps_hold_the_source_and_the_ptx(tmp_path):
     onnxc.compile(functions(), "cuda", arch="sm_80", dump_dir=tmp_path)
     [ptx] = tmp_path.glob("*.ptx")

@@ -9,6 +9,7 @@ from onnxc.pipeline import Options, build
 
 import networks
 from gpus import TARGET, check_on_device, needs_cuda
+from single_node import codes
 from support import assert_same, floats, parse
 
 pytestmark = needs_cuda
@@ -22,8 +23,8 @@ DTYPES = {
 }
 
 
-def sources(model):
-    steps = build(model, Options("cuda-emulator")).program.steps
+def sources(model, **options):
+    steps = build(model, Options("cuda-emulator", **options)).program.steps
     return [k.function.source for step in steps for k in step.kernel.stages]
 
 
@@ -103,6 +104,21 @@ def test_tensor_cores(dtype, transposed, rows, depth, columns):
     )
     assert_same([onnxc.compile(model, TARGET)(*given)], [(a @ b).astype(dtype)], tolerance=0)
     assert "mma(" in sources(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "weights"),
+    [
+        ("MatMulInteger", [150, 200], (200, 90)),
+        ("ConvInteger<pads=[1, 0, 1, 2]>", [2, 3, 9, 11], (20, 3, 3, 3)),
+    ],
+)
+@pytest.mark.parametrize("opt_level", [2, 3])  # which has a convolution's weights on the right
+def test_bytes_on_tensor_cores(op, shape, weights, opt_level):
+    text = f"(uint8{shape} x) => (y) {{ y = {op}(x, w, zero) }}"
+    model = parse(text, w=codes(np.uint8, *weights, seed=1), zero=np.uint8(77))
+    check_on_device(model, {"x": codes(np.uint8, *shape)}, tolerance=0, opt_level=opt_level)
+    assert any("mma(" in source for source in sources(model, opt_level=opt_level))
 
 
 @pytest.mark.parametrize(
