@@ -16,6 +16,7 @@ from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, unravel
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import members, row_axes, sharing_rows
+from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import cycles_of, plan_nest, write_nest
@@ -72,8 +73,14 @@ def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Siz
                 _relocated(n.rewritten(Rewriter({place: top + row.dim})), homes) for n in nests
             ]
             whole = replace(moved[0], axes=(row, *moved[0].axes))
-            if product := as_product(whole, machine):
-                ProductWriter(source, product).write_block(size, length, group)
+            product = as_product(whole, machine)
+            if product and variables_of(product.column.extent).isdisjoint(variables_of(row.extent)):
+                # The product may have rows of its own within each of the block's.
+                most, rows = (
+                    Rewriter(binding([row.extent], [count])).size(extent_of(product.rows))
+                    for count in (size, length)
+                )
+                ProductWriter(source, product).write_block(most, rows, group)
                 cycles += extent_of(moved[0].axes) * extent_of(whole.steps) // product.tile.lanes
             else:
                 with source.loop(row.dim):

@@ -16,6 +16,12 @@ CASES = {
         "(float[2, 0, N] x) => (y) { s = Sin(x)  y = ReduceSum(s, one) }",
         [{"x": floats(2, 0, 5)}],
     ),
+    "a product with many rows for each row of its block": (
+        """(float[2, 6, 33] x, float[32, 6, 3] w) => (y) {
+            s = Softmax<axis = 1>(x)  y = Conv<strides = [3]>(s, w)
+        }""",
+        [{"x": floats(2, 6, 33), "w": floats(32, 6, 3)}],
+    ),
     "a node with a small output and a dynamic one": (
         "(string[4] x) => (y, z) { y, firsts, z = Unique(x) }",
         [{"x": np.array(["b", "a", "b", ""], object)}],
