@@ -81,7 +81,7 @@ def command(
     terminal.show_table(headings, rows)
     total = in_seconds(sum(row.seconds for row in result.kernels))
     terminal.say(
-        f"\n{counted(len(result.kernels), 'kernel')} take {total}, by the medians of"
+        f"\n{counted(len(result.kernels), 'kernel')}: {total} in all, by the medians of"
         f" {result.runs} calls. A call that is not profiled takes {in_seconds(result.seconds)}."
     )
     if build is None:

@@ -13,6 +13,7 @@ from onnxc.ir.costs import Costs
 from onnxc.ir.values import Origin
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.model import Model
+from onnxc.runtime.tensors import converted
 from onnxc.tools.observing import ObservedModel, Words
 from onnxc.tools.timing import time_calls
 from onnxc.tools.wording import operators_of
@@ -137,9 +138,11 @@ def _observe(
         nonlocal resumed, elapsed
         runs.append([])
         resumed, elapsed = perf_counter(), 0
-        model.run(None, feed)
+        model._invoke(arrays)
 
     model = ObservedModel(artifact, threads, observe)
+    # Converting inputs and finding defaults would count as the first kernel's time.
+    arrays = list(map(converted, model._ordered(feed), artifact.inputs))
     time_calls(call, seconds, most=_MOST_RUNS)
     return runs[1:]
 
