@@ -1,12 +1,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
 from onnxc.ir import dims
+from onnxc.ir.codes import nibble
 from onnxc.ir.dims import Index, Shape, Size
-from onnxc.ir.dtypes import INT8, INT32, UINT8, is_integer
+from onnxc.ir.dtypes import INT32, is_integer
 from onnxc.ir.expr import (
     Expr,
     Load,
@@ -26,7 +28,7 @@ from onnxc.ir.patterns import as_dot, is_weight
 from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import Contract, Map
 from onnxc.ir.values import Value
-from onnxc.passes.tables import computed, static_loops, stays_inside
+from onnxc.passes.tables import computed, evaluated, static_loops, stays_inside
 
 _NIBBLES = 8  # in a word
 
@@ -54,7 +56,7 @@ class _Tables:
     """`moved` has, for each load that was packed as it is, the load that replaces it."""
 
     values: dict[tuple[Expr, Shape], Value] = field(default_factory=dict)
-    nibbles: dict[tuple[Expr, Shape], tuple[Value, int] | None] = field(default_factory=dict)
+    nibbles: dict[tuple[Expr, Index], tuple[Expr, int] | None] = field(default_factory=dict)
     moved: dict[Load, Expr] = field(default_factory=dict)
 
 
@@ -79,13 +81,13 @@ class _Panels:
 
     def holding_nibbles(self, code: Expr) -> Expr | None:
         """Return an int32 weight from words of signed nibbles, if it has at most 16 values."""
-        body, shape, (*at, member) = self._layout(code, _NIBBLES)
-        if (body, shape) not in self.tables.nibbles:
-            self.tables.nibbles[body, shape] = _in_nibbles(computed(Map(body), shape))
-        if (found := self.tables.nibbles[body, shape]) is None:
+        step = self.steps[-1]
+        if (code, step) not in self.tables.nibbles:
+            self.tables.nibbles[code, step] = _in_nibbles(code, step)
+        if (found := self.tables.nibbles[code, step]) is None:
             return None
-        words, offset = found
-        return (load(words, at) << scalar(28 - 4 * member, INT32) >> 28) + offset
+        word, offset = found
+        return nibble(self.holding(word), step.dim % _NIBBLES) + offset
 
     def _layout(self, weight: Expr, group: int) -> tuple[Expr, Shape, Shape]:
         """Return the body and shape of a table, and where to read it."""
@@ -134,7 +136,7 @@ def _packed(op: Contract, panels: _Panels, machine: Machine) -> Expr:
 
 def _run_length(weight: Expr, step: Index) -> int:
     """Return how many steps in a row have the same weight, as those of a block have one scale."""
-    atoms = dims.nested_atoms(*(size for access in weight.loads for size in access.indices))
+    atoms = dims.nested_atoms(*(size for part in subexpressions(weight) for size in part.sizes))
     divisions = (dims.as_call(atom, "//") for atom in atoms if step in atom.variables)
     length = math.gcd(*(dims.typical(call.arguments[1]) for call in divisions if call)) or 1
     run, rest = Index("run", step.extent), Index("rest", length)
@@ -162,16 +164,22 @@ def _is_short_code(expr: Expr, step: Index) -> bool:
     return bit_width(access.dtype) < 8 * _run_length(access, step)
 
 
-def _in_nibbles(table: Value) -> tuple[Value, int] | None:
-    """Return the words for the last axis of a table, and what to add to each signed nibble."""
-    assert table.data is not None
-    low, high = int(table.data.min()), int(table.data.max())
+def _in_nibbles(code: Expr, step: Index) -> tuple[Expr, int] | None:
+    """Return a load of the word for each step, and what to add to its signed nibbles."""
+    others = [loop for loop in static_loops(code) or () if loop is not step]
+    shape = (*(loop.extent for loop in others), dims.ceil_div(step.extent, _NIBBLES))
+    *own, word = dims.indices(shape)
+    members = []
+    for member in range(_NIBBLES):
+        position = word * _NIBBLES + member
+        placed = Rewriter(dict(zip([*others, step], [*own, position])))(code)
+        members.append(evaluated(Map(guard(scalar(position) < step.extent, placed, 0)), shape))
+    low, high = min(int(x.min()) for x in members), max(int(x.max()) for x in members)
     if high - low > 15:
         return None
     offset = 0 if -8 <= low <= high < 8 else low + 8
-    nibbles = (table.data - offset).astype(INT8).view(UINT8) & 15
-    pairs = np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
-    return Value.constant(pairs.view(INT32)[..., 0]), offset
+    words = reduce(np.bitwise_or, ((x - offset & 15) << 4 * n for n, x in enumerate(members)))
+    return load(Value.constant(words), (*(v.dim for v in others), step.dim // _NIBBLES)), offset
 
 
 def _with_ties(graph: Graph, moved: dict[Load, Expr]) -> Graph:

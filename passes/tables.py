@@ -2,6 +2,7 @@
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Shape
+from onnxc.ir.dtypes import Array
 from onnxc.ir.evaluator import Frame
 from onnxc.ir.expr import Expr, Load, Rewriter, const, load, lookups_in
 from onnxc.ir.graph import Node, Op
@@ -9,10 +10,14 @@ from onnxc.ir.primitives import Map
 from onnxc.ir.values import Value
 
 
-def computed(op: Op, shape: Shape) -> Value:
+def evaluated(op: Op, shape: Shape) -> Array:
     """Return the result of a primitive that reads only constants."""
     [data] = Frame().run_node(Node(op, (Value(op.exprs()[0].dtype, shape),)))
-    return Value.constant(data)
+    return data
+
+
+def computed(op: Op, shape: Shape) -> Value:
+    return Value.constant(evaluated(op, shape))
 
 
 def static_loops(expr: Expr) -> list[Index] | None:

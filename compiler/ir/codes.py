@@ -1,4 +1,4 @@
-"""The forms in which expressions quantize real numbers to bytes, and read them back."""
+"""The forms in which expressions quantize real numbers to codes, and read them back."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from onnxc.ir.arithmetic import larger, rint, smaller
+from onnxc.ir.dims import Size
 from onnxc.ir.dtypes import FLOAT32, INT8, INT32, UINT8, highest, lowest
-from onnxc.ir.expr import Apply, Const, Expr, Load, const
+from onnxc.ir.expr import Apply, Const, Expr, Load, const, scalar
 from onnxc.ir.polynomial import Atom
 
 BYTES = (UINT8, INT8)
@@ -111,3 +112,17 @@ def _span(expr: Expr) -> tuple[float, float] | None:
         return lowest(dtype), highest(dtype)
     spans = [span for term in operands_of(expr, "add") if (span := _span(term))]
     return (spans[0][0] + spans[1][0], spans[0][1] + spans[1][1]) if len(spans) == 2 else None
+
+
+def nibble(word: Expr, member: Size) -> Expr:
+    """Return one of the signed 4-bit numbers in an int32, counted from the low end."""
+    return word << scalar(28 - 4 * member, INT32) >> 28
+
+
+def as_nibble(expr: Expr) -> tuple[Expr, int] | None:
+    """Return the word and the member, if that is fixed."""
+    shifted, down = operands_of(expr, "shr") or (expr, None)
+    word, up = operands_of(shifted, "shl") or (expr, None)
+    if down is const(28, INT32) and isinstance(up, Const) and int(up.value) in range(0, 32, 4):
+        return word, 7 - int(up.value) // 4
+    return None

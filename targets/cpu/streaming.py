@@ -1,6 +1,6 @@
 """Decode a panel of compressed weights as it streams by.
 
-One row multiplies the weights in registers. Several rows share a decoded copy in scratch memory.
+A row multiplies the weights in registers, or many rows share a decoded copy in scratch memory.
 """
 
 from __future__ import annotations
@@ -13,28 +13,30 @@ from onnxc.codegen.expressions import Emitter, Lanes
 from onnxc.codegen.nests import Store
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
-from onnxc.ir.codes import operands_of
+from onnxc.ir.codes import as_nibble, operands_of
 from onnxc.ir.dims import Index, Size
-from onnxc.ir.expr import Expr, Rewriter, const
+from onnxc.ir.dtypes import FLOAT32, INT32
+from onnxc.ir.expr import Apply, Expr, Rewriter, apply, const, subexpressions
 from onnxc.ir.indexing import Loops, loop_variables, stride_along
 from onnxc.ir.primitives import accumulator
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.products import Product
 
 CACHE_LINE = 64
+MOST_STREAMED_ROWS = 3
 _UNROLL = 8  # a word of nibbles
 _STEPS_AHEAD = 128
 
 
-def write_stream(source: Source, product: Product, sums: Value) -> None:
-    """Store the sums of the first row with the current panel."""
-    first_row = Rewriter(dict.fromkeys(product.rows, 0))
-    operands = first_row(product.row_operand), product.by_lane(product.panel_operand)
+def write_stream(source: Source, product: Product, row: Size, sums: Value) -> None:
+    """Store the sums of one row with the current panel."""
+    factor = Rewriter(product.at_row(row))(product.row_operand)
+    operands = factor, product.by_lane(product.panel_operand)
     loops = Loops((product.steps,), operands).split()
     (steps,), (factor, weight) = loops.groups, loops.exprs
     code, scale = _unscaled(weight, steps[-1])
     steps, turns = _unrolled(steps)
-    terms = [turn(factor * code) for turn in turns]
+    terms = [_without_conversions(turn(factor * code)) for turn in turns]
     shared = max((n + 1 for n, step in enumerate(steps) if step in scale.variables), default=0)
     with source.scope():
         stream = _Stream(source, product)
@@ -59,7 +61,8 @@ def write_decoded(source: Source, product: Product, copy: Value, offset: Size) -
         with stream.looping(steps):
             stream.prefetch(turns[0](weight), steps, _STEPS_AHEAD // len(turns))
             for turn in turns:
-                Emitter(source, stream.lanes).store([Store(copy, turn.size(offset), turn(weight))])
+                store = Store(copy, turn.size(offset), _without_conversions(turn(weight)))
+                Emitter(source, stream.lanes).store([store])
 
 
 def _unscaled(weight: Expr, step: Index) -> tuple[Expr, Expr]:
@@ -78,6 +81,28 @@ def _unrolled(steps: Sequence[Index]) -> tuple[tuple[Index, ...], list[Rewriter]
     turn = dims.index(f"{last}t", last.extent // count)
     substitutions = [Rewriter({last: turn * count + n}) for n in range(count)]
     return (*outer, *loop_variables([turn])), substitutions
+
+
+def _without_conversions(root: Expr) -> Expr:
+    """Make floats of nibbles without shifting and converting each, which takes twice as long."""
+    floats: dict[Expr, Expr] = {}
+    for expr in subexpressions(root):
+        for whole in operands_of(expr, "cast") if expr.dtype == FLOAT32 else ():
+            code, rest = whole, const(0, whole.dtype)
+            while isinstance(code, Apply) and code.op in ("add", "sub"):
+                rest = apply(code.op, rest, code.operands[1])
+                code = code.operands[0]
+            if found := as_nibble(code):
+                number = _as_float(*found)
+                floats[expr] = number if rest is const(0, INT32) else number + rest.cast(FLOAT32)
+    return Rewriter(replaced=floats)(root)
+
+
+def _as_float(word: Expr, member: int) -> Expr:
+    """Leave the bits where they are, under the exponent that makes the lowest of them worth 1."""
+    half, shift = word >> 16 if member >= 4 else word, member % 4 * 4
+    middle = const(2 ** (23 - shift) + 8, FLOAT32)
+    return ((half & 15 << shift) ^ middle.bitcast(INT32)).bitcast(FLOAT32) - middle
 
 
 class _Stream:

@@ -26,7 +26,7 @@ from onnxc.ir.primitives import accumulator
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import plan_nest, write_nest
 from onnxc.targets.cpu.products import Product
-from onnxc.targets.cpu.streaming import CACHE_LINE, write_decoded, write_stream
+from onnxc.targets.cpu.streaming import CACHE_LINE, MOST_STREAMED_ROWS, write_decoded, write_stream
 from onnxc.targets.cpu.tiles import tile_library
 
 _TASKS_PER_THREAD = 4
@@ -95,10 +95,10 @@ class ProductWriter:
         order = [number, product.panel][:: 1 if product.panel_in_place is not None else -1]
         with source.tasks(*(loop.dim for loop in product.batch), *order):
             width = self._width()
-            if self._rows == 1 and product.is_coded:
-                self._write_one_row(width)
+            if product.is_coded and dims.at_most(self._rows, MOST_STREAMED_ROWS):
+                self._write_directly(width)
                 return others
-            with self._unless_one_row(self._rows, lambda: self._write_one_row(width)):
+            with self._unless_few_rows(self._rows, lambda: self._write_directly(width)):
                 top = source.let("top", number * size)
                 block = Block(top, source.let("count", dims.minimum(size, self._rows - top)), size)
                 with self._once("rows", self._with_batch(number, blocks)):
@@ -118,7 +118,7 @@ class ProductWriter:
             stack.enter_context(source.scope())
             for loop in product.batch:
                 stack.enter_context(source.loop(loop.dim))
-            stack.enter_context(self._unless_one_row(rows, self._write_whole_row))
+            stack.enter_context(self._unless_few_rows(rows, self._write_all_directly))
             table, row_step = self._locate_rows(block)
             place = self._panels_in_place() or self._panel_scratch(product.panels, product.panel)
             if product.panel_in_place is None:
@@ -149,31 +149,35 @@ class ProductWriter:
             yield
 
     @contextmanager
-    def _unless_one_row(self, rows: Size, write: Callable[[], None]) -> Iterator[None]:
-        """Copying a panel for a single row would cost more than using it directly."""
+    def _unless_few_rows(self, rows: Size, write: Callable[[], None]) -> Iterator[None]:
+        """Copying a panel for very few rows would cost more than using it directly."""
         source, product = self._source, self._product
-        if product.panel_in_place is not None or dims.at_most(2, rows):
+        most = MOST_STREAMED_ROWS if product.is_coded else 1
+        if product.panel_in_place is not None or dims.at_most(most + 1, rows):
             yield
             return
-        with source.branches(f"{source.size(rows)} == 1") as (alone, otherwise):
-            with alone:
+        with source.branches(f"{source.size(rows)} <= {most}") as (few, otherwise):
+            with few:
                 write()
             with otherwise:
                 yield
 
-    def _write_whole_row(self) -> None:
-        if not self._product.is_coded:
-            return self._write_plainly(0, self._product.column.extent)
-        with self._source.loop(self._product.panel):
-            return self._write_one_row(self._width())
+    def _write_all_directly(self) -> None:
+        if self._product.is_coded:
+            with self._source.loop(self._product.panel):
+                self._write_directly(self._width())
+        else:
+            self._write_plainly(0, self._product.column.extent)
 
-    def _write_one_row(self, width: Size) -> None:
+    def _write_directly(self, width: Size) -> None:
         source, product = self._source, self._product
         if not product.is_coded:
-            return self._write_plainly(product.panel * product.width, width)
-        sums = source.scratch("sums", self._dtype, product.width)
-        write_stream(source, product, sums)
-        return self._finish(_TileCall(Block(0, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
+            self._write_plainly(product.panel * product.width, width)
+            return
+        sums, row = source.scratch("sums", self._dtype, product.width), dims.index("at", self._rows)
+        with source.loop(row):
+            write_stream(source, product, row, sums)
+            self._finish(_TileCall(Block(row, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
 
     def _write_plainly(self, left: Size, width: Size) -> None:
         product, lane = self._product, dims.index("lane", width)

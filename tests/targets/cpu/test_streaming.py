@@ -35,7 +35,7 @@ def n_bits(depth, columns, bits, block, has_zeros, rows="n"):
 )
 def test_blocks_of_a_few_bits(depth, columns, bits, block, has_zeros, arch):
     model = n_bits(depth, columns, bits, block, has_zeros)
-    check(model, *({"x": floats(rows, depth)} for rows in (1, 2, 15)), arch=arch, threads=2)
+    check(model, *({"x": floats(rows, depth)} for rows in (0, 1, 3, 15)), arch=arch, threads=2)
 
 
 @needs_cuda
@@ -43,8 +43,14 @@ def test_blocks_on_a_gpu():
     check_on_device(n_bits(96, 70, 4, 32, True), {"x": floats(1, 96)}, {"x": floats(20, 96)})
 
 
-def test_a_fixed_single_row():
-    check(n_bits(64, 130, 4, 32, False, rows=1), {"x": floats(1, 64)}, threads=2)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_few_fixed_rows(rows):
+    check(n_bits(64, 130, 4, 32, False, rows), {"x": floats(rows, 64)}, threads=2)
+
+
+def test_zero_points_stay_packed():
+    model = n_bits(256, 64, 4, 32, True)
+    assert stored_bytes(model) == sum(len(w.raw_data) for w in model.graph.initializer)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
