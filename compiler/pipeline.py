@@ -28,6 +28,7 @@ from onnxc.frontend.signature import Constants, Shapes, read_interface, with_pin
 from onnxc.frontend.summary import describe_example, summarize
 from onnxc.ir.costs import Costs
 from onnxc.ir.graph import Graph
+from onnxc.ir.primitives import Host
 from onnxc.passes.order import HIGHEST_LEVEL, selected_passes, with_precision
 from onnxc.passes.reduce_precision import Precision
 from onnxc.precision import Feed, check_choice, listed_feeds, read_precision
@@ -253,7 +254,13 @@ def _dump_code(dump: Dump, program: HostProgram, target: Target) -> None:
 def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:
     sizes = example_sizes(imported)
     example = describe_example(imported, sizes) | {"arena_bytes": Costs(sizes).arena_bytes(planned)}
-    return {"onnxc": onnxc.__version__, "model": summarize(model), "example": example}
+    hosted = (x for node in planned.walk() if isinstance(node.op, Host) for x in node.origins)
+    return {
+        "onnxc": onnxc.__version__,
+        "model": summarize(model),
+        "example": example,
+        "python_nodes": {str(origin): vars(origin) for origin in hosted},
+    }
 
 
 def _objects(jobs: Sequence[Job], cache: Cache, progress: Progress) -> list[bytes]:

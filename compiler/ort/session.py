@@ -20,7 +20,7 @@ from onnxc.ort.tracing import Trace
 from onnxc.runtime.artifact import is_artifact
 from onnxc.runtime.model import Model, load
 from onnxc.runtime.tensors import TensorInfo, onnx_type
-from onnxc.tools.observing import ObservedModel
+from onnxc.tools.observing import TimedModel
 
 
 @dataclass(frozen=True)
@@ -153,10 +153,11 @@ class InferenceSession:
         model, trace = self._model, self._trace
         if type(model) is not Model or trace is None:  # such a model has no kernels of its own
             return model
-        labels = [_label(step) for step in model._artifact.notes["steps"]]
-        return ObservedModel(
+        timed = TimedModel(
             model._artifact, model._threads, lambda step, _: trace.add("Node", *labels[step])
         )
+        labels = list(map(_label, timed.steps))
+        return timed
 
 
 def _source(given: object) -> Path | bytes:

@@ -14,7 +14,7 @@ from onnxc.runtime.steps import HostPart
 from onnxc.runtime.tensors import Array, TensorInfo, containers, converted, is_numeric, native_form
 
 _Tensors = ctypes.POINTER(abi.Tensor)
-_HostStep = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, _Tensors, _Tensors)
+StepService = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, _Tensors, _Tensors)
 
 
 def as_compiled(artifact: Artifact, part: HostPart) -> Artifact:
@@ -52,7 +52,7 @@ def hosted(
     if not has_objects:
         return finishing
     service = _Service(part, table)
-    callback = _HostStep(service.run)
+    callback = StepService(service.run)
     call.host_step = native.address_of(callback)
 
     def encoding(*values: Any, _keeps: object = callback) -> Any:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from onnxc.runtime import native
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.cuda.device import Stream
 from onnxc.runtime.cuda.workspace import DeviceWorkspace
+from onnxc.runtime.hosting import StepService
 from onnxc.runtime.model import Model
 from onnxc.runtime.workspace import Workspace
 
@@ -62,3 +64,39 @@ class ObservedModel(Model):
         finally:
             if self._raised:
                 raise self._raised.pop() from None
+
+
+class TimedModel(ObservedModel):
+    """The observer also hears of the steps in Python, whose time would else be a kernel's.
+
+    `steps` describes all that it hears of, with the kernels first.
+    """
+
+    def __init__(self, artifact: Artifact, threads: int | None, observer: KernelObserver) -> None:
+        super().__init__(artifact, threads, observer)
+        self._observer = observer
+        self._callbacks: list[object] = []
+        self.steps: list[dict[str, Any]] = list(artifact.notes["steps"])
+        if host := self._host:
+            origins = artifact.notes.get("python_nodes", {})
+            for group in *([step] for step in host.steps), list(host.final_steps.values()):
+                nodes = [origins[step.node] for step in group if step.node in origins]
+                self.steps += [{"kernel": "python", "nodes": nodes}] if group else []
+
+    def _workspace(self) -> Workspace:
+        workspace, first = super()._workspace(), len(self._artifact.notes["steps"])
+        if workspace.call.host_step:
+            run = StepService(workspace.call.host_step)
+
+            def observed(call: int, step: int, *tensors: Any) -> Any:
+                return run(call, step, *tensors) or self._service(call, first + step, None)
+
+            self._callbacks.append(callback := StepService(observed))
+            workspace.call.host_step = native.address_of(callback)
+        return workspace
+
+    def _invoke(self, arrays: Sequence[Any]) -> list[Any]:
+        outputs = super()._invoke(arrays)
+        if self._host and self._host.final_steps:
+            self._observer(len(self.steps) - 1, None)
+        return outputs

@@ -14,7 +14,7 @@ from onnxc.ir.values import Origin
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.model import Model
 from onnxc.runtime.tensors import converted
-from onnxc.tools.observing import ObservedModel, Words
+from onnxc.tools.observing import TimedModel, Words
 from onnxc.tools.timing import time_calls
 from onnxc.tools.wording import operators_of
 
@@ -90,16 +90,17 @@ def profile(
 ) -> Profile:
     plain = Model(artifact, threads)
     latency = median(time_calls(lambda: plain.run(None, feed), seconds / 4))
-    runs = _observe(artifact, feed, threads, seconds)
+    steps, runs = _observe(artifact, feed, threads, seconds)
     typical = sorted(runs, key=lambda spans: sum(span.seconds for span in spans))[len(runs) // 2]
-    steps, launches = artifact.notes["steps"], Counter(span.step for span in typical)
+    launches = Counter(span.step for span in typical)
     totals = [[0.0] * len(runs) for _ in steps]
     for run, spans in enumerate(runs):
         for span in spans:
             totals[span.step][run] += span.seconds
     times = list(map(median, totals))
     whole = sum(times)
-    work = _work(build, feed) if build else [(None, None)] * len(steps)
+    work = _work(build, feed) if build else []
+    work += [(None, None)] * (len(steps) - len(work))
 
     def rate(amount: int | None, step: int) -> float | None:
         return amount * launches[step] / times[step] / 1e9 if amount and times[step] else None
@@ -122,7 +123,7 @@ def profile(
 
 def _observe(
     artifact: Artifact, feed: Mapping[str, Any], threads: int | None, seconds: float
-) -> list[list[Span]]:
+) -> tuple[Sequence[Mapping[str, Any]], list[list[Span]]]:
     """A span runs from the end of one observation to the start of the next."""
     runs: list[list[Span]] = []
     resumed = elapsed = 0.0
@@ -140,13 +141,13 @@ def _observe(
         resumed, elapsed = perf_counter(), 0
         model._invoke(arrays)
 
-    model = ObservedModel(artifact, threads, observe)
+    model = TimedModel(artifact, threads, observe)
     # Converting inputs and finding defaults would count as the first kernel's time.
     arrays = list(map(converted, model._ordered(feed), artifact.inputs))
     time_calls(call, seconds, most=_MOST_RUNS)
-    return runs[1:]
+    return model.steps, runs[1:]
 
 
-def _work(build: Build, feed: Mapping[str, Any]) -> Sequence[tuple[int | None, int | None]]:
+def _work(build: Build, feed: Mapping[str, Any]) -> list[tuple[int | None, int | None]]:
     costs = Costs(build.imported.bind(feed)[0])
     return [(costs.operations([s.node]), costs.traffic(s.node)) for s in build.program.steps]

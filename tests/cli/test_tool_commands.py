@@ -69,6 +69,20 @@ def test_an_artifact_can_be_profiled(cli):
     assert "100.0%" in next(x for x in cli("profile model.onnxc").out.splitlines() if "clamp" in x)
 
 
+def test_steps_in_python_have_rows_of_their_own(cli):
+    text = """(string[N, 2] x) => (seq(map(int64, float)) y) {
+        [join] twice = StringConcat(x, x)  [read] numbers = Cast<to = 1>(twice)
+        [negate] scores = Neg(numbers)
+        [zip] y = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 5]>(scores)
+    }"""
+    onnx.save(parse(text, 20), "model.onnx")
+    cli("compile model.onnx")
+    rows = json.loads(cli("profile model.onnxc --json").out)["kernels"]
+    hosted = {row["nodes"][0]["name"]: row["launches"] for row in rows if row["kernel"] == "python"}
+    assert hosted == {"join": 1, "read": 1, "zip": 1}
+    assert cli("debug model.onnx").status == 0
+
+
 def test_verify_exits_with_the_verdict(cli, monkeypatch):
     assert cli("verify model.onnx --inputs in.npz").status == 0
     assert not Path("model-reproducer").exists()
