@@ -5,11 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from onnxc.codegen.expressions import type_name
-from onnxc.ir.dtypes import BOOL
+from onnxc.ir.dtypes import BOOL, INT32, DType
 from onnxc.targets.cpu import intrinsics as common
 from onnxc.targets.cpu.numba_types import Site, Vector
-from onnxc.targets.cpu.vectors import I8, I32, I64
+from onnxc.targets.cpu.vectors import I8, I32, I64, element_type
 from onnxc.targets.cuda import memory
 from onnxc.targets.cuda.memory import address, define, literal
 
@@ -60,6 +59,19 @@ def _with_part(site: Site) -> Any:
     )
 
 
+def _recut(x: Any, element: DType) -> Vector:
+    return Vector(element, x.lanes * x.element.itemsize // element.itemsize)
+
+
+def _same_bits(site: Site) -> Any:
+    kind = ir.VectorType(element_type(site.result.element), site.result.lanes)
+    return site.builder.bitcast(site.arguments[0], kind)
+
+
+define("packed", lambda x: _recut(x, INT32))(_same_bits)
+define("unpacked", lambda words, like: _recut(words, like.element))(_same_bits)
+
+
 @define("add_outer", lambda sums, column, row: sums)
 def _add_outer(site: Site) -> Any:
     vectors, dtype = site.vectors, site.result.element
@@ -87,24 +99,24 @@ def _shuffle(site: Site) -> Any:
 
 
 def _define_matrix_load(name: str) -> None:
-    """Each lane points at 16 bytes. The warp gets them as four matrices of 8 such rows."""
+    """Each lane points at a row of 16 bytes, and gets a word of each of four matrices of 8 rows."""
 
-    @define(name, lambda slabs, at: Vector(slabs.element, 16 // slabs.element.itemsize))
+    @define(name, lambda slabs, at: Vector(INT32, 4))
     def _(site: Site) -> Any:
-        row, _ = address(site, site.integer(1), site.result.lanes)
+        row, _ = address(site, site.integer(1), 16 // site.kinds[0].element.itemsize)
         pointer = site.builder.bitcast(row, I8.as_pointer())
-        words = site.vectors.call(f"onnxc.{name}", ir.VectorType(I32, 4), pointer)
-        return site.builder.bitcast(words, site.vectors.of(row.type.pointee))
+        return site.vectors.call(f"onnxc.{name}", ir.VectorType(I32, 4), pointer)
 
 
 _define_matrix_load("load_matrices")
 _define_matrix_load("load_matrices_transposed")
 
 
-@define("mma", lambda a, b, sums: sums)
+@define("mma", lambda factors, a, b, sums: literal(factors) and sums)
 def _mma(site: Site) -> Any:
-    """Return sums + a @ b, for the warp's fragments of 16 rows and 8 columns of 32 bytes each."""
-    *factors, sums = site.arguments
-    words = (site.builder.bitcast(x, ir.VectorType(I32, n)) for x, n in zip(factors, (4, 2)))
-    left, right = (type_name(kind.element) for kind in site.kinds[:2])
-    return site.vectors.call(f"onnxc.mma_{left}_{right}", sums.type, *words, sums)
+    """Return sums + a @ b, for the warp's fragments of 16 rows and 8 columns of 32 bytes each.
+
+    `factors` names the types that the words of `a` and `b` hold, as in "u8_i8".
+    """
+    _, a, b, sums = site.arguments
+    return site.vectors.call(f"onnxc.mma_{literal(site.kinds[0])}", sums.type, a, b, sums)

@@ -175,7 +175,10 @@ class _Operand:
             self._strides = 1, Slab.pitch(count, expr.dtype)
             self._size = self._depth * self._strides[1]
         self._buffer = source.shared("slabs", expr.dtype, 2 * self._size)
-        self._held = source.assign("held", self._zeros(self._pieces * self._width))
+        # Apart, narrow elements would move four at most at a time, and take a register each.
+        self._is_packed = expr.dtype.itemsize < 4 and self._width > 1
+        self._registers = self._width * expr.dtype.itemsize // 4 if self._is_packed else self._width
+        self._held = source.assign("held", self._zeros(self._pieces * self._registers))
         self._find_place(first)
 
     def _find_place(self, first: Size) -> None:
@@ -213,7 +216,7 @@ class _Operand:
         return None
 
     def _zeros(self, count: int) -> str:
-        return f"spread({type_name(self._expr.dtype)}(0), {count})"
+        return f"spread({type_name(INT32 if self._is_packed else self._expr.dtype)}(0), {count})"
 
     def slab(self, turn: Size) -> Slab:
         return Slab(self._buffer, turn % 2 * self._size, *self._strides)
@@ -228,13 +231,12 @@ class _Operand:
         source = self._source
         with self._each_piece() as (piece, step):
             step = (slab * self._depth + step) // (self._width if self._along_steps else 1)
-            value = source.assign("fetched", self._zeros(self._width))
+            value = source.assign("fetched", self._zeros(self._registers))
             limits = (self._position, extent_of(self._lines)), (step, extent_of(self._steps))
             with source.below(*limits):
                 source.locate(self._steps, step)
-                source.line(
-                    f"{value} = {ThreadEmitter(source, self._lanes).values([self._expr])[0]}"
-                )
+                [text] = ThreadEmitter(source, self._lanes).values([self._expr])
+                source.line(f"{value} = packed({text})" if self._is_packed else f"{value} = {text}")
             source.line(f"{self._held} = with_part({self._held}, {source.size(piece)}, {value})")
 
     def deposit(self, slab: Slab) -> None:
@@ -242,7 +244,9 @@ class _Operand:
         stride = slab.step_stride if self._along_steps else slab.line_stride
         with self._each_piece() as (piece, step):
             place = f"{source.buffer(slab.buffer)}, {source.size(slab.at(self._line, step))}"
-            value = f"part({self._held}, {source.size(piece)}, {width})"
+            value = f"part({self._held}, {source.size(piece)}, {self._registers})"
+            if self._is_packed:
+                value = f"unpacked({value}, {source.buffer(slab.buffer)})"
             if stride == 1 or width == 1:
                 source.line(f"store({place}, {width}, {value})")
             else:

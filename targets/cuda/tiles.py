@@ -132,6 +132,7 @@ class TensorCores:
 
     def multiply(self, left: Slab, right: Slab) -> None:
         source, run = self._source, WIDEST_ACCESS // left.buffer.dtype.itemsize
+        factors = "_".join(type_name(slab.buffer.dtype) for slab in (left, right))
         low, high = self._lane // 8 % 2, self._lane // 16
         with source.loop(turn := dims.index("k", self._depth // (2 * run))):
             # A's four matrices of 8 runs go down and then across, and so do those of two of B.
@@ -144,8 +145,8 @@ class TensorCores:
                 for n in range(0, self._width, 16)
             ]
             for (row, column), sums in self._sums.items():
-                fragment = f"part({columns[column // 16]}, {column // 8 % 2}, {run // 2})"
-                source.line(f"{sums} = mma({rows[row]}, {fragment}, {sums})")
+                fragment = f"part({columns[column // 16]}, {column // 8 % 2}, 2)"
+                source.line(f'{sums} = mma("{factors}", {rows[row]}, {fragment}, {sums})')
 
     def _load(self, stem: str, slab: Slab, line: Size, step: Size) -> str:
         """Eight lanes point at the eight runs of the matrix that has this corner."""
