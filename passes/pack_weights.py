@@ -43,6 +43,8 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
             return [node]
         axes = loop_variables(dims.indices(node.output.shape))
         steps = loop_variables(dims.indices(op.extents, "k"))
+        if len(steps) > 1 and op.right.variables == set(steps):
+            return [replace(node, op=replace(op, right=_in_step_order(op.right, steps)))]
         if not axes or not isinstance(columns := axes[-1].extent, int):
             return [node]
         panels = _Panels(axes, steps, machine.panel_width(columns, op.right.dtype), tables)
@@ -132,6 +134,14 @@ def _packed(op: Contract, panels: _Panels, machine: Machine) -> Expr:
         elif isinstance(part, Load) and _is_packable(part, steps):
             replaced[part] = panels.holding(part)
     return Rewriter(replaced=replaced)(op.right)
+
+
+def _in_step_order(weight: Expr, steps: Sequence[Index]) -> Expr:
+    """A convolution with one feature has no panels. Its vectors run along the last step."""
+    if not isinstance(weight, Load) or not _is_packable(weight, steps):
+        return weight
+    shape, at = tuple(step.extent for step in steps), [step.dim for step in steps]
+    return load(computed(Map(Rewriter(binding(at, dims.indices(shape)))(weight)), shape), at)
 
 
 def _run_length(weight: Expr, step: Index) -> int:

@@ -85,7 +85,9 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
     # Several registers at once hide the latency of an accumulator, and share index arithmetic.
     widest = native * (1 if not is_regular else 4 if nest.fold or sum(work) < 12 else 2)
     lanes = native if across else _lane_count(along.extent, native, widest)
-    waste = -(-extent // native) * 64 / extent
+    # A dynamic axis that nothing is dense along is likely a batch, and that is often of one.
+    is_dense = any(stride_along(offset, along) in (1, 2) for offset in (*inner, *outer))
+    waste = -(-extent // native) * 64 / extent if is_dense or isinstance(along.extent, int) else 32
     cycles = (work[0] + sum(map(cost, inner))) * waste
     if along in nest.steps:  # the lanes must be combined, and the rest is scalar
         cycles += 64 * (work[1] + len(outer) + (8 if _simple_op(nest) else 4 * native)) / steps

@@ -6,7 +6,7 @@ import pytest
 from compiling import check
 from support import floats, parse
 
-NUMBERS = {"zero": [0], "one": [1], "two": [2]}
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "filter": floats(1, 20, 3, 3)}
 CASES = {
     "a result that is always empty": (
         "(float[1, 6, 3, N] x) => (y) { s = Sin(x)  y = Slice(s, one, two, zero) }",
@@ -21,6 +21,10 @@ CASES = {
             s = Softmax<axis = 1>(x)  y = Conv<strides = [3]>(s, w)
         }""",
         [{"x": floats(2, 6, 33), "w": floats(32, 6, 3)}],
+    ),
+    "a convolution with one feature": (
+        "(float[N, 20, 5, 6] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, filter) }",
+        [{"x": floats(n, 20, 5, 6)} for n in (1, 3)],
     ),
     "a node with a small output and a dynamic one": (
         "(string[4] x) => (y, z) { y, firsts, z = Unique(x) }",
