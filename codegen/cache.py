@@ -17,6 +17,7 @@ from onnxc.runtime.system import DRAFT_PATTERN
 SIZE_LIMIT = 4 << 30
 _SUFFIX = ".entry"
 _DIGEST_BYTES = 32
+_TRIMMING_KEYS = "00"  # one in 256: listing a large cache takes longer than compiling a small model
 _CLOCK_TICK = 2.0  # seconds, on the coarsest file systems
 _log = logging.getLogger("onnxc")
 
@@ -55,6 +56,8 @@ class Cache:
             _log.info("cannot write to the cache: %s", error)
             with suppress(OSError):
                 draft.unlink()
+        if key.startswith(_TRIMMING_KEYS):
+            self.trim()
         return data
 
     def find_artifact(self, key: str) -> Artifact | None:

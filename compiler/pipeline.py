@@ -216,8 +216,6 @@ def build(
         dump.memory_plan(stages[-1].graph)
         _dump_code(dump, program, target)
     objects = _objects(target.jobs(program), cache, progress)
-    if cache.misses:
-        cache.trim()
     notes = _notes(model, imported, stages[-1].graph)
     artifact = _artifact(imported, target, program, objects, notes)
     return Build(imported, stages, target.arch, program, artifact, cache.misses, precision)
