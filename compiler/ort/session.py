@@ -53,6 +53,8 @@ class InferenceSession:
         **ignored: Any,
     ) -> None:
         options, source = sess_options or SessionOptions(), _source(path_or_bytes)
+        if not isinstance(options, SessionOptions):
+            raise InputError(f"expected onnxc's SessionOptions, got {type(options).__name__}")
         self._options, self._source = options, source
         self._trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         with self._trace.span("session_initialization") if self._trace else nullcontext():

@@ -63,7 +63,8 @@ class Model:
         outputs = self._invoke(arrays if is_exact else self._ordered(input_feed))
         if not output_names:
             return outputs
-        return [outputs[self._position(name)] for name in output_names]
+        names = [output_names] if isinstance(output_names, str) else output_names
+        return [outputs[self._position(name)] for name in names]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._artifact.save(path)
@@ -162,6 +163,8 @@ class Model:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a saved model. Its weights are mapped, and read as they are needed."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"expected an artifact's path, got {type(path).__name__}")
     artifact = read_artifact(path)
     if obstacle := artifact.obstacle():
         raise ArtifactError(f"{os.fspath(path)!r} {obstacle}: compile it again with another arch")

@@ -123,6 +123,15 @@ def test_what_packages_call_around_a_session():
     assert use(ort) == use(onnxruntime)
 
 
+def test_arguments_of_the_wrong_kind():
+    model = parse("(float[1] x) => (float[1] minus) { minus = Neg(x) }").SerializeToString()
+    assert ort.InferenceSession(model).run("minus", {"x": [2]}) == [-2]
+    with pytest.raises(ort.InputError, match="expected onnxc's SessionOptions, got list"):
+        ort.InferenceSession(model, [CPU])
+    with pytest.raises(ort.ArtifactError, match="path, got bytes"):
+        ort.load(model)
+
+
 def test_level_and_threads(session, expected):
     level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options = with_options(graph_optimization_level=level, intra_op_num_threads=3)

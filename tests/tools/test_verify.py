@@ -159,6 +159,8 @@ def test_inputs_that_do_not_fit_are_the_users_mistake():
         onnxc.verify(NETWORK, {"z": floats(1)})
     with pytest.raises(onnxc.InputError, match="expected float32"):
         onnxc.verify(NETWORK, {"x": floats(1)})
+    with pytest.raises(onnxc.InputError, match="dictionary"):
+        onnxc.verify(NETWORK, floats(1, 16, 6, 6))
 
 
 def test_strings_and_sequences_are_compared_by_their_contents():

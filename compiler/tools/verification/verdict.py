@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxc.errors import InputError
 from onnxc.frontend.protos import Source, read_model
 from onnxc.frontend.writer import save_model
 from onnxc.ir.dtypes import is_float
@@ -78,6 +79,8 @@ def investigate(
     progress: Progress = lambda *_: None,
 ) -> Verification:
     thread_count(threads)
+    if not isinstance(inputs, Mapping | None):
+        raise InputError(f"expected a dictionary of inputs, got a {type(inputs).__name__}")
     whole = first_trial(read_model(source), options, inputs, threads, progress)
     lines = [*_table(whole), "", *whole.remarks, *_not_finite(whole)]
     if inputs is None:
