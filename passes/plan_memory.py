@@ -1,5 +1,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Size, Symbol, typical
@@ -38,8 +40,8 @@ def plan_memory(graph: Graph, machine: Machine) -> Graph:
         arenas.setdefault(buffer.arena, []).append(buffer)
     sizes, placements = [], dict[_Buffer, Placement]()
     for number, group in enumerate(arenas.values()):
-        offsets = _offsets(group)
-        sizes.append(dims.maximum(*dict.fromkeys(offsets[b] + b.size for b in group)))
+        offsets, total = _offsets(group)
+        sizes.append(total)
         placements |= {b: Placement(number, offsets[b], b.first, b.last) for b in group}
     plan = MemoryPlan(tuple(sizes), {v: placements[b] for v, b in buffers.items()}, overwrites)
     return graph.with_nodes(graph, plan=plan)
@@ -115,7 +117,7 @@ def _may_overwrite(node: Node, value: Value) -> bool:
     )
 
 
-def _offsets(buffers: Sequence[_Buffer]) -> dict[_Buffer, Size]:
+def _offsets(buffers: Sequence[_Buffer]) -> tuple[dict[_Buffer, Size], Size]:
     """Stack the buffers at typical sizes. At any others, each still lies above the same ones."""
     live: list[_Buffer] = []
     for buffer in buffers:
@@ -128,14 +130,30 @@ def _offsets(buffers: Sequence[_Buffer]) -> dict[_Buffer, Size]:
     sizes = {buffer: guesses[buffer.size] for buffer in buffers}
     layouts = (_first_fit(order, sizes) for order in _orders(buffers, sizes))
     starts = min(layouts, key=lambda layout: max(layout[b] + sizes[b] for b in buffers))
-    offsets: dict[_Buffer, Size] = {}
-    tops: dict[frozenset[Size], Size] = {}
+    stack = _Stack()
     for buffer in sorted(buffers, key=starts.__getitem__):
-        ends = dict.fromkeys(offsets[b] + b.size for b in buffer.neighbours if b in offsets)
-        if (key := frozenset(ends)) not in tops:
-            tops[key] = dims.maximum(*ends) if ends else 0
-        offsets[buffer] = tops[key]
-    return offsets
+        stack.place(buffer)
+    return stack.offsets, stack.top(buffers)
+
+
+class _Stack:
+    """It remembers what lies beneath what, since proving that from the offsets can take minutes."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[_Buffer, Size] = {}
+        self._bits: dict[_Buffer, int] = {}
+        self._beneath: dict[_Buffer, int] = {}
+
+    def place(self, buffer: _Buffer) -> None:
+        lower = [other for other in buffer.neighbours if other in self.offsets]
+        self.offsets[buffer] = self.top(lower)
+        self._bits[buffer] = 1 << len(self._bits)
+        self._beneath[buffer] = reduce(or_, (self._bits[b] | self._beneath[b] for b in lower), 0)
+
+    def top(self, buffers: Sequence[_Buffer]) -> Size:
+        covered = reduce(or_, map(self._beneath.__getitem__, buffers), 0)
+        ends = [self.offsets[b] + b.size for b in buffers if not self._bits[b] & covered]
+        return dims.quick_maximum(*ends) if ends else 0
 
 
 def _orders(buffers: Sequence[_Buffer], sizes: dict[_Buffer, int]) -> Iterator[Sequence[_Buffer]]:

@@ -33,6 +33,7 @@ from onnxc.ir.polynomial import (
 __all__ = ["Dim", "Shape", "Size"]
 
 LONGEST_AXIS = 2**31 - 1
+_PROOF_DEPTH = 6
 _interned: WeakValueDictionary[tuple[Any, ...], Atom] = WeakValueDictionary()
 
 
@@ -144,7 +145,7 @@ def typical(size: Size) -> int:
 
 def at_most(left: Size, right: Size) -> bool:
     """Return whether left <= right can be proved."""
-    return _nonnegative(right - left, 6)
+    return _nonnegative(right - left, _PROOF_DEPTH)
 
 
 def in_range(position: Size, extent: Size) -> bool:
@@ -201,9 +202,9 @@ def _call(function: str, arguments: Shape, low: Bound, high: Bound) -> Size:
     return atom.dim
 
 
-def _extreme(function: str, sizes: Shape) -> Size:
+def _extreme(function: str, sizes: Shape, depth: int = _PROOF_DEPTH) -> Size:
     def beats(winner: Size, loser: Size) -> bool:
-        return at_most(winner, loser) if function == "min" else at_most(loser, winner)
+        return _nonnegative(loser - winner if function == "min" else winner - loser, depth)
 
     kept: list[Size] = []
     for size in _flattened(function, sizes):
@@ -227,6 +228,11 @@ def minimum(*sizes: Size) -> Size:
 
 def maximum(*sizes: Size) -> Size:
     return _extreme("max", sizes)
+
+
+def quick_maximum(*sizes: Size) -> Size:
+    """Like `maximum`, but it drops only the sizes whose bounds show that they lose."""
+    return _extreme("max", sizes, depth=0)
 
 
 def clamp(size: Size, low: Size, high: Size) -> Size:
