@@ -170,3 +170,21 @@ def test_a_long_chain_is_cut_before_it_exhausts_the_stack():
     nodes = " ".join(f"v{n + 1} = {'Abs' if n % 2 else 'Sqrt'}(v{n})" for n in range(1, 560))
     model = parse(f"(float[n] v0) => (float[n] v560) {{ v1 = Abs(v0) {nodes} }}")
     check(model, {"v0": floats(3)})
+
+
+def test_a_size_that_a_product_requires_simplifies_the_reshape_before_it():
+    model = parse(
+        """(float[a, 3, s, 8] x, float[b] like) => (y) {
+            moved = Transpose<perm=[0, 2, 1, 3]>(x)
+            batch = Shape(like)
+            length = Shape<start=2, end=3>(x)
+            shape = Concat<axis=0>(batch, length, rest)
+            rows = Reshape<allowzero=1>(moved, shape)
+            y = MatMul(rows, w)
+        }""",
+        rest=[-1],
+        w=floats(24, 16),
+    )
+    [product] = steps(model)
+    assert "%x[i0, k0, i1, k1]" in product
+    check(model, {"x": floats(2, 3, 5, 8), "like": floats(2)})
