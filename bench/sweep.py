@@ -89,3 +89,9 @@ case("square product", "y = MatMul(x, w)", (1024, 1024), w=(1024, 1024))
 case("top 5", "y, at = TopK(x, k)", (64, 1000), k=[5])
 case("top 300", "y, at = TopK(x, k)", (1, 25000), k=[300])
 case("one node", "y = Relu(x)", (1, 8))
+for length in 16, 128, 1500:
+    heads = dict.fromkeys("xkv", (1, length, 6, 64))
+    text = """a = Transpose<perm=[0, 2, 1, 3]>(x) b = Transpose<perm=[0, 2, 3, 1]>(k)
+        c = Transpose<perm=[0, 2, 1, 3]>(v) s = MatMul(a, b) t = Mul(s, scale) p = Softmax(t)
+        o = MatMul(p, c) y = Transpose<perm=[0, 2, 1, 3]>(o)"""
+    case(f"attention over {length}", text, heads, scale=np.float32(1 / 8))

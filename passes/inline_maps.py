@@ -16,6 +16,7 @@ from onnxc.ir.values import Value
 _LARGEST_EXPRESSION = 160
 _LARGEST_FREE_EXPRESSION = 40
 _MOST_INDEX_ATOMS = 32
+_MOST_HOPS = 3  # a processor overlaps the loads of many elements only if their chains are short
 _CALLER = -1  # the position of whoever reads the graph's outputs
 
 
@@ -85,6 +86,10 @@ def _size(node: Node) -> int:
     return len(subexpressions(*node.op.exprs()))
 
 
+def _hops(node: Node) -> int:
+    return max((expr.hops for expr in node.op.exprs()), default=0)
+
+
 def _inline_single_uses(graph: Graph) -> Graph:
     """Consumers come first, so that a map whose readers have merged has only one left."""
     nodes = dict(enumerate(graph))
@@ -143,4 +148,6 @@ def _obstacle(producer: Node, reader: Node, merged: Node) -> str | None:
         return "the consumer would compute each element more than once"
     if _size(merged) > _LARGEST_EXPRESSION:
         return "the expression would be too large"
+    if _hops(merged) > max(_hops(producer), _hops(reader), _MOST_HOPS):
+        return "too many loads would each wait for the one before"
     return None

@@ -24,8 +24,8 @@ from onnxc.ir.tensor import Formula, Tensor, constant, reduce, tabulate
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _LEQ, _LT, _GTE, _GT, _EQ, _NEQ, _MEMBER = range(len(MODES))
 # A processor overlaps the walks of several trees, if each is a short chain of loads.
-_FEWEST_LEVELS, _MOST_LEVELS = 4, 12
-_USUAL_STAGES = 8
+_FEWEST_LEVELS, _MOST_LEVELS = 2, 12
+_USUAL_STAGES = 16
 
 
 @dataclass(frozen=True)

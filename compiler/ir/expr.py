@@ -30,7 +30,10 @@ def _intern(kind: Callable[..., _Interned], *fields: Any) -> _Interned:
 
 
 class Expr(Arithmetic):
-    """`variables` and `loads` are everything that it reads, also through computed indices."""
+    """`variables` and `loads` are everything that it reads, also through computed indices.
+
+    `hops` counts the longest chain of computed indices in which each needs the one before.
+    """
 
     def __init__(self, dtype: DType, operands: Sequence[Expr] = (), sizes: Shape = ()) -> None:
         self.dtype = dtype
@@ -39,7 +42,9 @@ class Expr(Arithmetic):
         self.variables: frozenset[Atom] = variables_of(*sizes).union(
             *(operand.variables for operand in operands)
         )
-        self.parts: tuple[Expr, ...] = (*operands, *(atom.position for atom in lookups_in(*sizes)))
+        positions = [atom.position for atom in lookups_in(*sizes)]
+        self.parts: tuple[Expr, ...] = (*operands, *positions)
+        self.hops: int = max([0, *(x.hops for x in operands), *(x.hops + 1 for x in positions)])
         self.loads: tuple[Load, ...] = tuple(
             dict.fromkeys(load for part in self.parts for load in part.loads)
         )

@@ -77,7 +77,8 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
         if across and offset in staged:
             return native / 3 * max(native / max(typical(across.extent), 1), 1)
         if (stride := stride_along(offset, along)) is None:
-            return 3 * native
+            hops = max((atom.position.hops for atom in lookups_in(offset)), default=0)
+            return 3 * native * (hops + 1)  # each hop takes the vector apart again
         return {0: 1, 1: 1, 2: 3}.get(typical(stride), native)
 
     extent = max(typical(along.extent), 1)
