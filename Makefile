@@ -22,6 +22,7 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	ONNXC_MODELS="$(MODELS)" $(BIN)/python -m pytest -q bench
+	$(BIN)/python bench/compare.py "$(MODELS)" --chart docs/speed.svg
 
 # The 18 models that `make bench` times if they are there. This downloads their weights.
 models:
