@@ -16,7 +16,7 @@ import numpy as np
 from onnxc.codegen.nests import Store
 from onnxc.codegen.source import Source
 from onnxc.ir.dims import Call, Index, Size, format_call, nested_atoms
-from onnxc.ir.dtypes import BOOL, FLOAT16, DType, is_float
+from onnxc.ir.dtypes import BOOL, FLOAT16, INT64, DType, is_float
 from onnxc.ir.expr import (
     Apply,
     Const,
@@ -26,6 +26,7 @@ from onnxc.ir.expr import (
     Parameter,
     SizeValue,
     const,
+    lookups_in,
     subexpressions,
 )
 from onnxc.ir.indexing import stride_along
@@ -121,6 +122,8 @@ class Emitter:
 
     def _apply(self, expr: Apply) -> str:
         op, operands = expr.op, expr.operands
+        if op in ("lt", "le") and (mask := self._split_lanes(expr)):
+            return mask
         if op in ("cast", "bitcast"):
             prefix = "as_" * (op == "bitcast")
             return f"{prefix}{type_name(expr.dtype)}({_bare(self._value(operands[0]))})"
@@ -140,6 +143,20 @@ class Emitter:
         if op in PREFIX:
             return f"({PREFIX[op]}{texts[0]})"
         return f"{RENAMED.get(op, op)}({', '.join(map(_bare, texts))})"
+
+    def _split_lanes(self, test: Apply) -> str | None:
+        """A comparison of indices holds up to some lane, or from it on. Scalars can find which."""
+        left, right = map(_as_size, test.operands)
+        if self.lanes is None or left is None or right is None:
+            return None
+        excess = left - right + (test.op == "lt")  # at most 0 where the test holds
+        slope = stride_along(excess, self.lanes.variable)
+        if not isinstance(slope, int) or slope == 0:
+            return None
+        room = self._integer(slope - excess if slope > 0 else excess - slope - 1)
+        count = room if abs(slope) == 1 else f"({room}) // {abs(slope)}"
+        mask = f"lanes_below({count}, {self.lanes.count})"
+        return mask if slope > 0 else f"(~{mask})"
 
     def _guard(self, expr: Apply) -> str:
         """Branch around each arm that loads. Where lanes disagree, also mask its loads."""
@@ -163,10 +180,16 @@ class Emitter:
                 if lanes.mask or mask != test:
                     mask = source.assign("m", f"{mask} & {lanes.mask}" if lanes.mask else mask)
                 self.lanes = replace(lanes, mask=mask)
-                with source.block(f"if some({mask})"):
+                with source.scope() if self._is_run(arm) else source.block(f"if some({mask})"):
                     source.line(f"{result} = where({mask}, {_bare(self._value(arm))}, {result})")
         self.lanes = lanes
         return source.remember(expr, result)
+
+    def _is_run(self, expr: Expr) -> bool:
+        """Loading nearby elements under an empty mask is harmless, and cheaper than a branch."""
+        if not isinstance(expr, Load) or self.lanes is None or lookups_in(*expr.indices):
+            return False
+        return stride_along(expr.indices[0], self.lanes.variable) in (1, 2)
 
     def _addressing(self, offset: Size) -> tuple[str, str]:
         """Return the kind of a vector access, and its arguments."""
@@ -215,6 +238,13 @@ class Emitter:
                 mask = is_wide and self.lanes and self.lanes.mask
                 with source.block(f"if some({test} & {mask})" if mask else f"if some({test})"):
                     source.line(f"return {source.fault(lookup.blame)}")
+
+
+def _as_size(expr: Expr) -> Size | None:
+    if isinstance(expr, SizeValue):
+        return expr.size
+    is_moderate = isinstance(expr, Const) and expr.dtype == INT64 and abs(int(expr.value)) < 1 << 48
+    return int(expr.value) if is_moderate and isinstance(expr, Const) else None
 
 
 def _wide_call(function: str, arguments: list[str]) -> str:

@@ -30,6 +30,7 @@ class Nest:
     """At each point of `axes`, accumulate over `steps` if there is a `fold`, and then store.
 
     The stores read the results as accumulators. In a `running` nest they follow every step.
+    So do the `riders`, which keep what the terms have computed on the way.
     """
 
     axes: tuple[Index, ...]
@@ -37,6 +38,7 @@ class Nest:
     steps: tuple[Index, ...] = ()
     fold: Reduce | Contract | None = None
     running: bool = False
+    riders: tuple[Store, ...] = ()
 
     @property
     def terms(self) -> tuple[Expr, ...]:
@@ -79,6 +81,25 @@ class Nest:
                 copies = [self.fixing({axis: step}) for step in range(dims.typical(axis.extent))]
                 return replace(copies[0], stores=tuple(s for copy in copies for s in copy.stores))
         return self
+
+    def carrying(self, earlier: Nest) -> Nest | None:
+        """Return this reduction with the map that makes its terms in the same loop, if it can be.
+
+        Neither `rewritten` nor `simplified` may follow.
+        """
+        if earlier.fold or self.axes or self.running or not isinstance(self.fold, Reduce):
+            return None
+        if [loop.extent for loop in earlier.axes] != [loop.extent for loop in self.steps]:
+            return None
+        moved = earlier.fixing({axis: step.dim for axis, step in zip(earlier.axes, self.steps)})
+        made = {load(store.buffer, [store.offset]): store.value for store in moved.stores}
+        buffers = {store.buffer for store in moved.stores}
+        read = {access for term in self.terms for access in term.loads if access.source in buffers}
+        if not read or not read <= made.keys():
+            return None
+        return replace(
+            self, fold=self.fold.with_exprs(Rewriter(replaced=made)), riders=moved.stores
+        )
 
 
 def extent_of(loops: tuple[Index, ...]) -> Size:

@@ -16,7 +16,6 @@ from onnxc.ir.patterns import (
     as_dot,
     as_filled_load,
     as_padded_load,
-    conjuncts,
     is_weight,
     loads_of,
     unwidened,
@@ -27,7 +26,7 @@ from onnxc.ir.values import Value
 from onnxc.passes.inline_maps import inlined
 
 _SHORTEST_DEPTH = 16  # below this, moving from tap to tap costs more than the arithmetic
-_MOST_TAPS_IN_PLANES = 9  # each needs a mask there
+_MOST_TAPS_IN_PLANES = 9  # more would wait for each other there, in a single sum
 
 
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:
@@ -190,7 +189,7 @@ def _with_dense_rows(
     axes = [axis for axis, index in enumerate(access.indices) if inner in variables_of(index)]
     is_short = inner in steps and typical(inner.extent) < _SHORTEST_DEPTH
     is_guarded = any(inner in test.variables for test in padded.conditions)
-    box = _padding_box(padded) if padded.conditions and (is_short or is_guarded) else None
+    box = padded.box() if padded.conditions and (is_short or is_guarded) else None
     if len(axes) != 1 or (stride_along(offset_of(access), inner) == 1 and box is None):
         return [], node
     source = access.source
@@ -215,22 +214,3 @@ def _innermost_loop(node: Node, steps: Sequence[Index]) -> Index:
     indices = dims.indices(node.output.shape)
     last = loop_variables(indices[axis] for axis in _channels_last(node))[-1:]
     return last[0] if last and last[0] in left.variables & right.variables else steps[-1]
-
-
-def _padding_box(padded: PaddedLoad) -> tuple[Shape, Shape] | None:
-    """Return where the loads start on each axis and how far they reach, padding included."""
-    access = padded.access
-    if set(padded.conditions) != set(conjuncts(inside(access.indices, access.source.shape))):
-        return None
-    lows, sizes = [], []
-    for index in access.indices:
-        reach: Size = 1
-        for variable in variables_of(index):
-            if isinstance(variable, Index):
-                stride = stride_along(index, variable)
-                if not isinstance(stride, int) or stride < 0:
-                    return None
-                index, reach = index - stride * variable.dim, reach + stride * (variable.extent - 1)
-        lows.append(index)
-        sizes.append(dims.maximum(reach, 0))
-    return tuple(lows), tuple(sizes)

@@ -19,6 +19,7 @@ from onnxc.passes.fuse_rows import fuse_rows
 from onnxc.passes.inline_maps import inline_maps
 from onnxc.passes.lower import lower
 from onnxc.passes.pack_weights import pack_weights
+from onnxc.passes.pad_planes import pad_planes
 from onnxc.passes.plan_memory import plan_memory
 from onnxc.passes.reduce_precision import Precision, reduce_precision
 from onnxc.passes.simplify import simplify
@@ -69,6 +70,7 @@ PASSES = (
     Pass(use_integers, 2),
     Pass(inline_maps, 2),
     Pass(choose_layouts, 3),
+    Pass(pad_planes, 3),
     Pass(use_winograd, 3),
     Pass(pack_weights, 3),
     Pass(fold_scales, 3),

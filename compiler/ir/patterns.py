@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from onnxc.ir import dims
 from onnxc.ir.dims import Shape, Size
 from onnxc.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from onnxc.ir.expr import Apply, Const, Expr, Load, apply, const, lookups_in, subexpressions
+from onnxc.ir.expr import Apply, Const, Expr, Load, apply, const, inside, lookups_in, subexpressions
 from onnxc.ir.graph import Node
-from onnxc.ir.indexing import offset_of, own_offset, ravel
+from onnxc.ir.indexing import offset_of, own_offset, ravel, stride_along
 from onnxc.ir.machine import Machine
 from onnxc.ir.polynomial import Atom, as_atom, variables_of
 from onnxc.ir.primitives import Contract, Fused
@@ -27,6 +27,25 @@ class PaddedLoad:
     access: Load
     conditions: tuple[Expr, ...]
     fill: Expr
+
+    def box(self) -> tuple[Shape, Shape] | None:
+        """Return where the loads start on each axis and how far they reach, padding included."""
+        access = self.access
+        if set(self.conditions) != set(conjuncts(inside(access.indices, access.source.shape))):
+            return None
+        lows, sizes = [], []
+        for index in access.indices:
+            reach: Size = 1
+            for variable in variables_of(index):
+                if isinstance(variable, dims.Index):
+                    stride = stride_along(index, variable)
+                    if not isinstance(stride, int) or stride < 0:
+                        return None
+                    index -= stride * variable.dim
+                    reach += stride * (variable.extent - 1)
+            lows.append(index)
+            sizes.append(dims.maximum(reach, 0))
+        return tuple(lows), tuple(sizes)
 
 
 def as_filled_load(expr: Expr) -> PaddedLoad | None:

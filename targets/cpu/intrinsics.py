@@ -16,7 +16,7 @@ from onnxc.codegen.expressions import RENAMED, type_name
 from onnxc.ir.dtypes import BOOL, INT64, UINT8, DType
 from onnxc.ir.scalar_ops import COMPARISONS, TRANSCENDENTAL
 from onnxc.targets.cpu import tiles
-from onnxc.targets.cpu.memory import Access, first_lanes, transposed
+from onnxc.targets.cpu.memory import Access, first_lanes, lanes_below, transposed
 from onnxc.targets.cpu.numba_types import (
     NAMESPACE,
     Buffer,
@@ -210,6 +210,11 @@ def _ramp(site: Site) -> Any:
 @intrinsic("first_lanes", lambda count, lanes: _vector(BOOL, lanes))
 def _first_lanes(site: Site) -> Any:
     return first_lanes(site.vectors, site.integer(0))
+
+
+@intrinsic("lanes_below", lambda count, lanes: _vector(BOOL, lanes))
+def _lanes_below(site: Site) -> Any:
+    return lanes_below(site.vectors, site.integer(0))
 
 
 @intrinsic("some", lambda mask: types.boolean)

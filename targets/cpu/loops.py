@@ -20,6 +20,7 @@ from onnxc.ir.primitives import Reduce, accumulator, incoming
 from onnxc.ir.scalar_ops import TRANSCENDENTAL
 
 _TASK_ELEMENTS = 2048  # enough that finding a task's indices costs nothing
+_MOST_OPERATIONS_TO_REPEAT = 24  # beside more, masks cost little, and compiling twice costs much
 
 Ranges = Mapping[Index, tuple[Size, Size]]
 
@@ -35,6 +36,7 @@ class Plan:
     lanes: int
     cycles: int
     across: Index | None = None
+    splits_tail: bool = False
 
     def step(self, loop: Index) -> int:
         return self.lanes if loop is self.along or loop is self.across else 1
@@ -65,9 +67,10 @@ def _crosswise(nest: Nest, along: Index, across: Index) -> list[Load]:
 def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | None = None) -> Plan:
     native = machine.lanes(FLOAT32)
     steps = 1 if nest.running else max(typical(extent_of(nest.steps)), 1)
-    inner = _offsets(nest.terms)
+    each_step = (*nest.terms, *(rider.value for rider in nest.riders))
+    inner = [*_offsets(each_step), *(rider.offset for rider in nest.riders)]
     outer = [*_offsets(nest.values), *(store.offset for store in nest.stores)]
-    work = _operations(nest.terms), _operations(nest.values)
+    work = _operations(each_step), _operations(nest.values)
     if along is None:
         return Plan(None, 1, 64 * (work[0] + len(inner)) + 64 * (work[1] + len(outer)) // steps)
 
@@ -82,6 +85,7 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
         return {0: 1, 1: 1, 2: 3}.get(typical(stride), native)
 
     extent = max(typical(along.extent), 1)
+    scattered = sum(cost(store.offset) for store in nest.stores if cost(store.offset) >= native)
     is_regular = all(cost(offset) == 1 for offset in (*inner, *outer))
     # Several registers at once hide the latency of an accumulator, and share index arithmetic.
     widest = native * (1 if not is_regular else 4 if nest.fold or sum(work) < 12 else 2)
@@ -91,10 +95,12 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
     waste = -(-extent // native) * 64 / extent if is_dense or isinstance(along.extent, int) else 32
     cycles = (work[0] + sum(map(cost, inner))) * waste
     if along in nest.steps:  # the lanes must be combined, and the rest is scalar
-        cycles += 64 * (work[1] + len(outer) + (8 if _simple_op(nest) else 4 * native)) / steps
+        cycles += 64 * (work[1] + len(outer) + (8 if _simple_ops(nest) else 4 * native)) / steps
     else:
-        cycles += (work[1] + sum(map(cost, outer))) * waste / steps
-    return Plan(along, lanes, max(round(cycles), 1), across)
+        cycles += (work[1] + sum(map(cost, outer)) + 2 * scattered) * waste / steps
+    has_tail = along.extent % lanes != 0 and extent >= 2 * lanes
+    splits_tail = has_tail and not across and sum(work) <= _MOST_OPERATIONS_TO_REPEAT
+    return Plan(along, lanes, max(round(cycles), 1), across, splits_tail)
 
 
 def _lane_count(extent: Size, native: int, widest: int) -> int:
@@ -116,13 +122,15 @@ def _operations(exprs: Sequence[Expr]) -> int:
     return sum(12 if op in TRANSCENDENTAL else 6 if op in ("div", "sqrt") else 1 for op in ops)
 
 
-def _simple_op(nest: Nest) -> str | None:
-    """Return the one operation that a reduction combines with, if it is that simple."""
+def _simple_ops(nest: Nest) -> list[str]:
+    """Return the one operation that each total is combined with, if all are that simple."""
     assert nest.reduction
-    [combine, *others] = nest.reduction.combine
-    operands = accumulator(0, combine.dtype), incoming(0, combine.dtype)
-    is_simple = not others and isinstance(combine, Apply) and combine.operands == operands
-    return combine.op if is_simple and isinstance(combine, Apply) else None
+    ops = [
+        x.op
+        for n, x in enumerate(nest.reduction.combine)
+        if isinstance(x, Apply) and x.operands == (accumulator(n, x.dtype), incoming(n, x.dtype))
+    ]
+    return ops if len(ops) == len(nest.reduction.combine) else []
 
 
 def cycles_of(nest: Nest, plan: Plan) -> Size:
@@ -179,6 +187,24 @@ def open_loops(
         yield lanes
 
 
+def _each_part(
+    source: Source, loops: Sequence[Index], plan: Plan, ranges: Ranges, lanes: Lanes | None = None
+) -> Iterator[Lanes | None]:
+    """Like `open_loops`, but a long vector loop comes twice, so that only its tail has a mask."""
+    last = loops[-1] if loops else None
+    if last is None or last is not plan.along or not plan.splits_tail:
+        with open_loops(source, loops, plan, ranges, lanes) as opened:
+            yield opened
+        return
+    start, stop = ranges.get(last, (0, last.extent))
+    with open_loops(source, loops[:-1], plan, ranges):
+        tail = stop // plan.lanes * plan.lanes
+        with source.loop(last.dim, start, tail, plan.lanes):
+            yield Lanes(last, plan.lanes)
+        with source.loop(last.dim, tail, stop, plan.lanes):
+            yield Lanes(last, plan.lanes, _mask(source, last, plan.lanes))
+
+
 def _mask(source: Source, loop: Index, lanes: int) -> str | None:
     if loop.extent % lanes == 0:
         return None
@@ -208,7 +234,7 @@ def _write_square(source: Source, nest: Nest, across: Index, lanes: Lanes) -> No
 
 
 def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges: Ranges) -> None:
-    with open_loops(source, axes, plan, ranges) as lanes:
+    for lanes in _each_part(source, axes, plan, ranges):
         if reduction := nest.reduction:
             _accumulate(source, nest, reduction, plan, lanes)
         if plan.across and lanes:
@@ -220,18 +246,21 @@ def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges
 def _accumulate(source: Source, nest: Nest, op: Reduce, plan: Plan, outer: Lanes | None) -> None:
     is_split = plan.along in nest.steps  # each lane then has a part of the same total
     totals = _start(source, op, plan.lanes, "part" if is_split else "total")
-    with open_loops(source, _innermost(nest.steps, plan), plan, {}, outer) as lanes:
-        terms = Emitter(source, lanes).values(op.terms)
+    for lanes in _each_part(source, _innermost(nest.steps, plan), plan, {}, outer):
+        emitter = Emitter(source, lanes)
+        terms = emitter.values([*op.terms, *(rider.value for rider in nest.riders)])
         _combine(source, op, totals, terms, lanes.mask if lanes and is_split else None)
+        emitter.store(nest.riders)
         if nest.running:
             Emitter(source, lanes).store(nest.stores)
-    if is_split and (simple := _simple_op(nest)):
-        total = source.assign("total", f"fold_{simple}({totals[0]})")
-        source.remember(accumulator(0, op.terms[0].dtype), total)
+    if is_split and (simple := _simple_ops(nest)):
+        for number, (name, parts, term) in enumerate(zip(simple, totals, op.terms)):
+            total = source.assign("total", f"fold_{name}({parts})")
+            source.remember(accumulator(number, term.dtype), total)
     elif is_split:
-        parts, totals = totals, _start(source, op, 1, "total")
+        partial, totals = totals, _start(source, op, 1, "total")
         with source.block(f"for part in range({plan.lanes})"):
-            _combine(source, op, totals, [f"pick({part}, part)" for part in parts], None)
+            _combine(source, op, totals, [f"pick({part}, part)" for part in partial], None)
 
 
 def _start(source: Source, op: Reduce, lanes: int, stem: str) -> list[str]:

@@ -8,6 +8,7 @@ from llvmlite import ir
 from onnxc.targets.cpu.vectors import I1, I8, I32, I64, Vectors, mangled
 
 _ALIGNMENT = I32(1)
+_EVEN_BITS = (1 << 64) // 3
 
 
 class Access:
@@ -46,12 +47,27 @@ class Access:
             low, high = (Access(vectors, self._base, m).load(at) for m, at in zip(masks, offsets))
             return vectors.shuffle(low, high, order)
 
+        if self._mask is not None and vectors.arch.machine.has_masks and lanes > 1:
+            return from_halves(*self._spread_mask())
+
         def masked() -> Any:
             owners = [order.index(n) if n in order else lanes for n in range(2 * lanes)]
             halves, none = (owners[:lanes], owners[lanes:]), self._mask.type(None)
             return from_halves(*(vectors.shuffle(self._mask, none, half) for half in halves))
 
         return self._by_mask(lambda: from_halves(None, None), masked, is_free=False)
+
+    def _spread_mask(self) -> list[Any]:
+        """Deposit one half of the mask in the even bits of another, and one in the odd bits."""
+        vectors, builder = self._vectors, self._builder
+        word = ir.IntType(vectors.lanes)
+        bits = builder.zext(builder.bitcast(self._mask, word), I64)
+        halves = bits, builder.lshr(bits, I64(vectors.lanes // 2))
+        spread = (
+            vectors.call("llvm.x86.bmi.pdep.64", I64, half, I64(places))
+            for half, places in zip(halves, (_EVEN_BITS, _EVEN_BITS << 1))
+        )
+        return [builder.bitcast(builder.trunc(x, word), self._mask.type) for x in spread]
 
     def store_alternate(self, offset: Any, value: Any) -> None:
         self.store_strided(offset, I64(2), value)
@@ -149,10 +165,17 @@ def transposed(vectors: Vectors, rows: list[Any]) -> list[Any]:
 
 
 def first_lanes(vectors: Vectors, count: Any) -> Any:
-    """Return the mask of the first `count` lanes, which is at least 1."""
-    builder, lanes = vectors.builder, I64(vectors.lanes)
-    count = builder.select(builder.icmp_signed("<", count, lanes), count, lanes)
-    if vectors.arch.machine.has_masks:
-        bits = builder.lshr(I64(-1), builder.sub(I64(64), count))
-        return builder.bitcast(builder.trunc(bits, ir.IntType(vectors.lanes)), vectors.of(I1))
+    """Like `lanes_below`, for a count of at least 1."""
+    if not vectors.arch.machine.has_masks:
+        return lanes_below(vectors, count)
+    builder = vectors.builder
+    count = vectors.call("llvm.smin.i64", I64, count, I64(vectors.lanes))
+    bits = builder.lshr(I64(-1), builder.sub(I64(64), count))
+    return builder.bitcast(builder.trunc(bits, ir.IntType(vectors.lanes)), vectors.of(I1))
+
+
+def lanes_below(vectors: Vectors, count: Any) -> Any:
+    builder = vectors.builder
+    for bound, limit in ("smin", vectors.lanes), ("smax", 0):
+        count = vectors.call(f"llvm.{bound}.i64", I64, count, I64(limit))
     return builder.icmp_signed("<", vectors.ramp(I32), vectors.spread(builder.trunc(count, I32)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -24,20 +24,29 @@ from onnxc.targets.cpu.products import as_product
 from onnxc.targets.cpu.tiling import ProductWriter, block_size
 
 _TALLEST_BLOCK = 96
+_MOST_ABREAST = 8
+_FIRST_CACHE_BYTES = 16 << 10
 
 # For a flat value: its scratch buffer, and which of the value's elements that starts with.
 Homes = dict[Value, tuple[Value, Size]]
 
 
 def write_rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
-    """A task takes one row through all the nodes. Return the number of tasks, and their cycles."""
-    row, homes = dims.index("row", op.rows), Homes()
-    for value in _inner_values(op):
-        size = _row_size(value, op.rows)
-        homes[source.flatten.twin(value)] = source.scratch("kept", value.dtype, size), row * size
-    with source.tasks(row):
-        nests = [_relocated(_at_row(source, node, op.rows, row), homes) for node in op.body]
-        return op.rows, op.rows * _write_in_turn(source, nests, machine)
+    """A task takes a few rows through all the nodes. Return the tasks' number, and their cycles."""
+    size = 1 if op.rows == 1 else _abreast(op.body.producers, op.rows, machine)
+    blocks = dims.ceil_div(op.rows, size)
+    number = dims.index("block", blocks)
+    with source.tasks(number):
+        top = source.let("top", number * size)
+        count = 1 if size == 1 else source.let("count", dims.minimum(size, op.rows - top))
+        row, homes = (
+            dims.index("row", count),
+            _housed(source, _inner_values(op), op.rows, top, size),
+        )
+        place = Index("place", op.rows)
+        nests = (_at_row(source, node, op.rows, place.dim) for node in op.body)
+        moved = [_relocated(nest.rewritten(Rewriter({place: top + row})), homes) for nest in nests]
+        return blocks, op.rows * _write_in_turn(source, moved, row, machine)
 
 
 def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
@@ -57,22 +66,20 @@ def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Siz
     with source.tasks(group, number):
         top = source.let("top", number * size)
         row = Index("row", source.let("count", dims.minimum(size, length - top)))
-        homes, heirs = Homes(), _heirs(op, runs, lasting)
-        for value in _inner_values(op):
-            width, lasts = _row_size(value, op.rows), value in lasting
-            if value in heirs:
-                kept, _ = homes[source.flatten.twin(heirs[value])]
-            else:
-                kept = source.scratch("kept", value.dtype, width * (size if lasts else 1))
-            first = group * length + top + (0 if lasts else row.dim)
-            homes[source.flatten.twin(value)] = kept, first * width
+        heirs = _heirs(op, runs, lasting)
+        owners = [value for value in lasting if value not in heirs]
+        homes = _housed(source, owners, op.rows, group * length + top, size)
+        for heir, old in heirs.items():
+            homes[source.flatten.twin(heir)] = homes[source.flatten.twin(old)]
         place = Index("place", length)  # unlike top + row, it is known to stay in its group
+
+        def placed(node: Node, at: Size) -> Nest:
+            nest = _at_row(source, node, op.rows, group * length + place.dim)
+            return _relocated(nest.rewritten(Rewriter({place: top + at})), homes)
+
         for run in runs:
-            nests = (_at_row(source, n, op.rows, group * length + place.dim) for n in run)
-            moved = [
-                _relocated(n.rewritten(Rewriter({place: top + row.dim})), homes) for n in nests
-            ]
-            whole = replace(moved[0], axes=(row, *moved[0].axes))
+            head = placed(run[0], row.dim)
+            whole = replace(head, axes=(row, *head.axes))
             product = as_product(whole, machine)
             if product and variables_of(product.column.extent).isdisjoint(variables_of(row.extent)):
                 # The product may have rows of its own within each of the block's.
@@ -81,11 +88,28 @@ def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Siz
                     for count in (size, length)
                 )
                 ProductWriter(source, product).write_block(most, rows, group)
-                cycles += extent_of(moved[0].axes) * extent_of(whole.steps) // product.tile.lanes
-            else:
-                with source.loop(row.dim):
-                    cycles += _write_in_turn(source, moved, machine)
+                cycles += extent_of(head.axes) * extent_of(whole.steps) // product.tile.lanes
+                continue
+            made = [value for node in run for value in node.outputs]
+            abreast, start = _abreast(made, op.rows, machine), Index("start", row.extent)
+            with source.loop(start.dim, 0, row.extent, abreast):
+                count = source.let("few", dims.minimum(abreast, row.extent - start.dim))
+                brief = [v for v in made if v not in lasting and v not in op.body.outputs]
+                homes |= _housed(source, brief, op.rows, group * length + top + start.dim, abreast)
+                few = dims.index("row", count)
+                nests = [placed(node, start.dim + few) for node in run]
+                cycles += _write_in_turn(source, nests, few, machine)
     return groups * blocks, op.rows * cycles
+
+
+def _housed(source: Source, values: Iterable[Value], rows: Size, top: Size, count: Size) -> Homes:
+    """Give each value scratch memory for `count` of its `rows`, from `top` on."""
+    homes = Homes()
+    for value in values:
+        width = _row_size(value, rows)
+        kept = source.scratch("kept", value.dtype, width * count)
+        homes[source.flatten.twin(value)] = kept, top * width
+    return homes
 
 
 def _heirs(op: Fused, runs: Sequence[list[Node]], lasting: Sequence[Value]) -> dict[Value, Value]:
@@ -156,10 +180,25 @@ def _relocated(nest: Nest, homes: Homes) -> Nest:
     )
 
 
-def _write_in_turn(source: Source, nests: Sequence[Nest], machine: Machine) -> Size:
-    cycles: Size = 0
+def _write_in_turn(source: Source, nests: Sequence[Nest], row: Size, machine: Machine) -> Size:
+    """Take each nest through all the values of `row`, and return the cycles for one of them."""
+    joined: list[Nest] = []
     for nest in (nest.simplified().unrolled() for nest in nests):
+        both = nest.carrying(joined[-1]) if joined else None
+        joined[len(joined) - bool(both) :] = [both or nest]
+    cycles: Size = 0
+    for nest in joined:
         plan = plan_nest(nest, machine)
-        write_nest(source, nest, plan)
+        with source.loop(row):
+            write_nest(source, nest, plan)
         cycles += cycles_of(nest, plan) + 10
     return cycles
+
+
+def _abreast(values: Iterable[Value], rows: Size, machine: Machine) -> Size:
+    """Return how many rows go through each node before the next.
+
+    A short row's nodes each wait for the one before, and other rows can fill that time.
+    """
+    row_bytes = sum(_row_size(value, rows) * value.dtype.itemsize for value in values)
+    return dims.clamp(_FIRST_CACHE_BYTES // (row_bytes + 1), 1, _MOST_ABREAST)

@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from onnxc.codegen.expressions import Emitter, Lanes, type_name
-from onnxc.codegen.nests import Store
+from onnxc.codegen.expressions import Emitter, Lanes
+from onnxc.codegen.nests import Nest, Store
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
+from onnxc.ir.arithmetic import larger, smaller
 from onnxc.ir.dims import Size
-from onnxc.ir.dtypes import INT64, highest
-from onnxc.ir.expr import scalar
+from onnxc.ir.dtypes import INT64, highest, lowest
+from onnxc.ir.expr import Rewriter, binding, const, load, scalar
 from onnxc.ir.indexing import loop_variables, ravel
 from onnxc.ir.machine import Machine
-from onnxc.ir.primitives import Sort
+from onnxc.ir.primitives import Reduce, Sort, accumulator, incoming
 from onnxc.ir.values import Value
-from onnxc.targets.cpu.loops import Plan, open_loops
+from onnxc.targets.cpu.loops import Plan, open_loops, plan_nest, write_nest
 
 _CYCLES_TO_PLACE = 200
 _SMALL_HEAP = 16
@@ -64,7 +65,7 @@ def write_sort(
     row = dims.indices(rows)
     with source.tasks(*row):
         source.line(f"top = {source.size(ravel((*row, 0), outputs[0].shape))}")
-        write(source, op, machine, keys, positions, _named(source, "count", count))
+        write(source, op, machine, keys, positions, count)
     tasks = dims.product(rows) * dims.minimum(count, 1)
     return tasks, tasks * (op.extent + count * _CYCLES_TO_PLACE)
 
@@ -95,7 +96,7 @@ def _paste(source: Source, template: str, **names: str) -> None:
 
 
 def _merge(
-    source: Source, op: Sort, machine: Machine, keys: str, positions: str, count: str
+    source: Source, op: Sort, machine: Machine, keys: str, positions: str, count: Size
 ) -> None:
     buffers = [source.scratch("spare", dtype, 2 * op.extent) for dtype in (op.key.dtype, INT64)]
     with _steps(source, op, machine) as (step, lanes):
@@ -109,18 +110,41 @@ def _merge(
         positions=spare_positions,
         extent=_named(source, "extent", op.extent),
     )
-    with source.block(f"for slot in range({count})"):
+    with source.block(f"for slot in range({source.size(count)})"):
         source.line(f"{keys}[top + slot] = {spare_keys}[old + slot]")
         source.line(f"{positions}[top + slot] = {spare_positions}[old + slot]")
 
 
+def _bound(source: Source, op: Sort, machine: Machine, count: Size) -> str:
+    """Return a key that `count` others reach: the worst of the best of at least as many groups."""
+    dtype = op.key.dtype
+    groups = dims.clamp(dims.round_up(count, machine.lanes(dtype)), 1, dims.maximum(op.extent, 1))
+    group, turn = dims.index("group", groups), dims.index("turn", op.extent // groups)
+    bests, worst = source.scratch("bests", dtype, groups), source.scratch("worst", dtype, 1)
+    step = dims.index("k0", op.extent)
+    key = Rewriter(binding([step], [turn * groups + group]))(source.flatten(op.key))
+    total, other = accumulator(0, dtype), incoming(0, dtype)
+    least = Reduce((), (key,), (const(highest(dtype), dtype),), (smaller(total, other),))
+    most = Reduce(
+        (), (load(bests, [group]),), (const(lowest(dtype), dtype),), (larger(total, other),)
+    )
+    across, along = (tuple(loop_variables([loop])) for loop in (group, turn))
+    for nest in (
+        Nest(across, (Store(bests, group, total),), along, least),
+        Nest((), (Store(worst, 0, total),), across, most),
+    ):
+        write_nest(source, nest, plan_nest(nest, machine))
+    return f"{source.buffer(worst)}[0]"
+
+
 def _select(
-    source: Source, op: Sort, machine: Machine, keys: str, positions: str, count: str
+    source: Source, op: Sort, machine: Machine, keys: str, positions: str, wanted: Size
 ) -> None:
     """The heap's top is the worst key so far, so one comparison rejects a vector of others."""
     extent, dtype = _named(source, "extent", op.extent), op.key.dtype
+    bound, count = _bound(source, op, machine, wanted), _named(source, "count", wanted)
     with source.block(f"for hole in range(top, top + {count})"):
-        source.line(f"{keys}[hole] = {type_name(dtype)}({highest(dtype)})")
+        source.line(f"{keys}[hole] = minimum({bound}, {highest(dtype) - 1}) + 1")
         source.line(f"{positions}[hole] = i64({extent})")
     with _steps(source, op, machine) as (step, lanes):
         emitter, start, width = (

@@ -5,6 +5,7 @@ A boolean lane is one bit. A lane of a narrow type is an integer that holds its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -116,10 +117,12 @@ class Vectors:
             compare = builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered
             return compare(_RELATIONS[op], *operands)
         if op in ("min", "max"):
-            # The first selection is one instruction, which passes on a NaN in the second operand.
+            # The inner selection is one instruction, which passes on a NaN in the second operand.
+            # If the outer one chose an operand too, LLVM would merge them into something slower.
             wins = builder.fcmp_ordered("<" if op == "min" else ">", *operands)
             is_nan = builder.fcmp_unordered("uno", operands[0], operands[0])
-            return builder.select(is_nan, operands[0], builder.select(wins, *operands))
+            nan = self.constant(operands[0].type.element, math.nan)
+            return builder.select(is_nan, nan, builder.select(wins, *operands))
         if op in _FLOAT_INTRINSICS:
             return self.intrinsic(_FLOAT_INTRINSICS[op], *operands)
         if op == "scale" and "avx512f" in self.arch.features and self.lanes % 16 == 0:

@@ -82,6 +82,12 @@ class ThreadEmitter(Emitter):
         if lanes:
             source.remember(lanes.variable, "0")
 
+    def _split_lanes(self, test: Apply) -> None:
+        """A thread's lanes are separate registers, each with its own comparison."""
+
+    def _is_run(self, expr: Expr) -> bool:
+        return False
+
     def _addressing(self, offset: Size) -> tuple[str, str]:
         assert self.lanes
         lane = self.lanes.variable

@@ -188,3 +188,11 @@ def test_a_size_that_a_product_requires_simplifies_the_reshape_before_it():
     [product] = steps(model)
     assert "%x[i0, k0, i1, k1]" in product
     check(model, {"x": floats(2, 3, 5, 8), "like": floats(2)})
+
+
+def test_a_window_over_planes_pads_each_once_within_its_kernel():
+    text = """(float[n, 8, 40, 40] x) => (float[n, 8, 40, 40] y) {
+        y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x) }"""
+    [kernel] = steps(parse(text))
+    _, padding, window = kernel.splitlines()
+    assert "guard" in padding and "guard" not in window

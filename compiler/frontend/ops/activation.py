@@ -12,7 +12,9 @@ from onnxc.frontend.registry import operator
 from onnxc.ir import dims
 from onnxc.ir.arithmetic import erf, exp, larger, smaller, tanh, where
 from onnxc.ir.builder import current
-from onnxc.ir.tensor import Tensor, tabulate
+from onnxc.ir.dims import Shape
+from onnxc.ir.expr import Expr
+from onnxc.ir.tensor import Tensor, reduce_tuples, tabulate
 
 
 @operator("Relu")
@@ -161,11 +163,17 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 @operator("LogSoftmax", since=13, widen=True)
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
     """The peak's own 1 stays out of the sum, where it would swallow tiny probabilities."""
-    shifted = x - x.max(axis, keepdims=True)
-    is_peak = shifted.equals(0)
-    others = where(is_peak, 0, exp(shifted)).sum(axis, keepdims=True)
-    ties = is_peak.cast(x.dtype).sum(axis, keepdims=True) - 1
-    return shifted - x.apply("log1p", others + ties)
+    axis = x.axis(axis)
+    peak = x.max(axis, keepdims=True)
+
+    def terms(i: Shape, k: Shape) -> tuple[Expr, Expr]:
+        shifted = x[*i[:axis], *k, *i[axis + 1 :]] - peak[i]
+        return where(shifted.equals(0), 0, exp(shifted)), shifted.equals(0).cast(x.dtype)
+
+    others, peaks = reduce_tuples(
+        peak.shape, [x.shape[axis]], terms, (0, 0), lambda a, b: (a[0] + b[0], a[1] + b[1])
+    )
+    return x - peak - x.apply("log1p", others + (peaks - 1))
 
 
 @operator("Hardmax", since=13, widen=True)

@@ -43,6 +43,8 @@ BODIES = {
     "inner sum": "y = ReduceSum(a, inner)",
     "outer sum": "y = ReduceSum(a, outer)",
     "softmax": "y = Softmax(a)",
+    "log softmax": "y = LogSoftmax(a)",
+    "every third, padded": "b3 = Pad(a, pads) y = Slice(b3, inner_end, far, inner, back)",
     "concat": "y = Concat<axis=1>(a, a, a)",
     "pad": "y = Pad(a, pads)",
     "reverse": "y = Slice(a, inner_end, far, inner, inner_end)",
@@ -62,6 +64,7 @@ def test_operators(name, arch):
         outer=[0],
         inner_end=[-1],
         far=[-999],
+        back=[-3],
         pads=[1, 3, 2, 1],
         axis=np.int64(0),
     )
@@ -69,6 +72,22 @@ def test_operators(name, arch):
     if "product" in name:
         sizes.append((2, 0, 3))
     check_fenced(model, [{"a": floats(m, k), "b": floats(k, n)} for m, k, n in sizes], arch=arch)
+
+
+WINDOWS = {
+    "max pool": "MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)",
+    "average pool": "AveragePool<kernel_shape=[2, 3], pads=[0, 2, 1, 1]>(x)",
+    "depthwise": "Conv<group=2, dilations=[1, 2], pads=[1, 2, 1, 0]>(x, w)",
+}
+
+
+@pytest.mark.parametrize("disabled", [[], ["pad-planes"]])
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", WINDOWS)
+def test_windows_over_planes(name, arch, disabled):
+    text = f"(float[n, 2, h, w] x) => (float[?, ?, ?, ?] y) {{ y = {WINDOWS[name]} }}"
+    feeds = [{"x": floats(n, 2, h, w)} for n, h, w in [(1, 2, 3), (5, 3, 33), (1, 4, 130)]]
+    check_fenced(parse(text, w=floats(2, 1, 3, 3)), feeds, arch=arch, disable_passes=disabled)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
