@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import networkx as nx
 from onnx import GraphProto, NodeProto, helper
@@ -123,3 +123,28 @@ def absorbed(
         longer.output.extend(map(helper.make_empty_tensor_value_info, outputs))
         graph.CopyFrom(renamer.copy(longer))
     return result
+
+
+def branching_squeeze(
+    node: NodeProto, ones: Sequence[int], unknown: Sequence[int], renamer: Renamer
+) -> list[NodeProto]:
+    """Spell a Squeeze without axes as an If on each `unknown` axis. The `ones` always go."""
+    source, target = node.input[0], node.output[0]
+    make = partial(helper.make_node, name=node.name)
+    if not unknown:
+        return [
+            make("Squeeze", [source], [target], axes=ones) if ones else identity(source, target)
+        ]
+
+    def arm(axes: Sequence[int]) -> GraphProto:
+        nodes = branching_squeeze(node, axes, unknown[1:], renamer)
+        result = helper.make_empty_tensor_value_info(target)
+        return renamer.copy(helper.make_graph(nodes, "squeeze", [], [result]))
+
+    size, one, is_one = map(renamer.fresh, ("size", "one", "is_one"))
+    return [
+        make("Shape", [source], [size], start=unknown[0], end=unknown[0] + 1),
+        make("Constant", [], [one], value_int=1),
+        make("Equal", [size, one], [is_one]),
+        make("If", [is_one], [target], then_branch=arm([*ones, unknown[0]]), else_branch=arm(ones)),
+    ]

@@ -55,6 +55,9 @@ class LenientScope(Scope):
 
     model: onnx.ModelProto = field(kw_only=True)
 
+    def _spelled_squeeze(self, node: NodeProto) -> list[NodeProto]:
+        return [node]
+
     def _trace_if(self, node: NodeProto, following: list[NodeProto], outputs: Sequence[str]) -> int:
         self._trace_node(node)
         return 0

@@ -14,12 +14,13 @@ from onnxc.frontend import protos
 from onnxc.frontend.constraints import string_variables, with_strings
 from onnxc.frontend.functions import Library
 from onnxc.frontend.kinds import Handles, kind_of, literal
-from onnxc.frontend.nodes import absorbed, in_order, origin_of, read_by
+from onnxc.frontend.nodes import absorbed, branching_squeeze, in_order, origin_of, read_by
 from onnxc.frontend.registry import find_definition
 from onnxc.ir.builder import current
 from onnxc.ir.control import RanksDifferError
 from onnxc.ir.dtypes import Array
 from onnxc.ir.graph import Graph, Node
+from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Operator
 from onnxc.ir.tensor import Tensor
 from onnxc.ir.values import Origin
@@ -52,6 +53,8 @@ class Scope:
         enclosing = builder.origin
         nodes = in_order(list(self.library.inlined(listed)), self.tensors)
         while position < len(nodes):
+            if nodes[position].op_type == "Squeeze":
+                nodes[position : position + 1] = self._spelled_squeeze(nodes[position])
             if nodes[position].op_type == "If":
                 position += self._trace_if(nodes[position], nodes[position + 1 :], outputs)
             else:
@@ -59,6 +62,18 @@ class Scope:
             position += 1
         builder.origin = enclosing
         return [self._lookup(name, "the graph's output") for name in outputs]
+
+    def _spelled_squeeze(self, node: NodeProto) -> list[NodeProto]:
+        """Pinning inputs cannot fix a rank that depends on data, as in `nonzero().squeeze()`."""
+        operands = list(filter(None, node.input))
+        if len(operands) != 1 or node.attribute or len(node.output) != 1:
+            return [node]
+        shape = self._lookup(operands[0], origin_of(node)).shape
+        if variables_of(*shape) <= set(current().outermost.parameters):
+            return [node]
+        ones = [axis for axis, size in enumerate(shape) if size == 1]
+        unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        return branching_squeeze(node, ones, unknown, self.library.renamer)
 
     def _trace_if(self, node: NodeProto, following: list[NodeProto], outputs: Sequence[str]) -> int:
         """Move following nodes into the branches until the ranks agree, and return how many."""

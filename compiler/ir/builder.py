@@ -43,6 +43,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.checks: dict[Check, None] = {}
         self.parent = parent
+        self.outermost: Builder = parent.outermost if parent else self
         self.origin: Origin | None = parent.origin if parent else None
         self.merges: dict[Atom, Size] = parent.merges if parent else dict(merges or {})
         self.known: KnownValues = parent.known if parent else KnownValues()

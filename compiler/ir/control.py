@@ -22,6 +22,10 @@ class RanksDifferError(NotConstantError):
     """The rank of a branch's result depends on the condition, which is `value`."""
 
 
+class RankChangesError(UnsupportedError):
+    """A loop's body returns a carried value with another rank than it was given."""
+
+
 class _Outside:
     """Names, for use after a nested graph, the sizes that are only known inside it."""
 
@@ -116,7 +120,7 @@ def _changed_axes(body: Graph) -> list[tuple[int, int]]:
     if [v.dtype for v in body.inputs] != [v.dtype for v in body.outputs[: len(body.inputs)]]:
         raise ModelError(f"{origin}: the body does not return the types that it carries")
     if any(len(old.shape) != len(new.shape) for old, new in zip(body.inputs, body.outputs)):
-        raise UnsupportedError(f"{origin}: a carried value changes its rank")
+        raise RankChangesError(f"{origin}: a carried value changes its rank")
     return [
         (number, axis)
         for number, (old, new) in enumerate(zip(body.inputs, body.outputs))

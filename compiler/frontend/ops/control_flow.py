@@ -7,11 +7,12 @@ from functools import reduce
 from onnxc.frontend.kinds import Kind, as_kind, kind_of
 from onnxc.frontend.ops.rearranging import flipped, moved
 from onnxc.frontend.ops.sequences import is_optional, optional, optional_get_element
-from onnxc.frontend.ops.slicing import narrowed
+from onnxc.frontend.ops.slicing import concat, narrowed
 from onnxc.frontend.registry import operator
 from onnxc.frontend.scope import Subgraph
+from onnxc.ir import dims
 from onnxc.ir.builder import current
-from onnxc.ir.control import branch, loop
+from onnxc.ir.control import RankChangesError, RanksDifferError, Step, branch, loop
 from onnxc.ir.dims import LONGEST_AXIS, Size
 from onnxc.ir.dtypes import BOOL, INT64
 from onnxc.ir.expr import guard, scalar
@@ -48,7 +49,7 @@ class _WidenedError(Exception):
     """A carried value can be of a wider kind than the body was traced for."""
 
 
-@operator("Loop", handles=True, limits="a carried tensor keeps its rank")
+@operator("Loop", handles=True, limits="only the first iteration may change a rank")
 def loop_(
     trips: Tensor | None, condition: Tensor | None, *initial: Tensor, body: Subgraph
 ) -> list[Tensor]:
@@ -84,7 +85,7 @@ def loop_(
 
     while True:
         with suppress(_WidenedError):
-            results = loop(limit, [going, *start], step, conditional=True)[1:]
+            results = _repeated(limit, [going, *start], step)[1:]
             break
     if any(kind.containers for kind in returned[len(kinds) :]):
         raise ValueError("it can only stack tensors")
@@ -93,6 +94,23 @@ def loop_(
         y if kind.outermost == OPTIONAL else optional_get_element(y)
         for y, kind in zip(results, returned)
     ]
+
+
+def _repeated(limit: Size, initial: list[Tensor], step: Step) -> list[Tensor]:
+    """A sum that starts as the scalar 0 gains its rank in the first iteration, so that goes apart."""
+    with suppress(RankChangesError):
+        return loop(limit, initial, step, conditional=True)
+    [going] = initial[0].sizes()
+    runs = dims.is_less(0, limit) * going
+    if not isinstance(runs, int):
+        raise RanksDifferError(full((), runs, INT64).value)
+    if not runs:
+        body = step(0, initial)
+        return initial + [full([0, *row.shape], 0, row.dtype) for row in body[len(initial) :]]
+    first, count = step(0, initial), len(initial)
+    rest = loop(limit - 1, first[:count], lambda n, carried: step(n + 1, carried), conditional=True)
+    rows = (row.reshape([1, *row.shape]) for row in first[count:])
+    return rest[:count] + [concat(*pair, axis=0) for pair in zip(rows, rest[count:])]
 
 
 @operator("Scan", since=9, handles=True)

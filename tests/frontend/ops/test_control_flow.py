@@ -96,3 +96,29 @@ def test_scan_of_batches_with_lengths():
         s1, y = Scan(n, s0, x, x) <num_scan_inputs = 2, directions = [1, 0], {BODY}>
     }}"""
     check_model(parse(text, 8), {"n": ints(4, 1, 3), "s0": floats(3, 2), "x": floats(3, 4, 2)})
+
+
+def test_a_squeeze_of_what_nonzero_found():
+    model = parse(
+        """(float[n, m] x) => (y) {
+            is_positive = Greater(x, zero)
+            found = NonZero(is_positive)  places = Squeeze(found)
+            rank = Shape(places)  flat = Reshape(places, any)  y = Concat<axis = 0>(rank, flat)
+        }""",
+        zero=np.float32(0),
+        any=ints(-1),
+    )
+    check_model(model, *({"x": np.float32([row])} for row in ([1, -1, 2], [-1, 1], [-1])))
+
+
+def test_a_sum_that_starts_as_a_scalar():
+    model = parse(
+        """(int64 n, float[m] x) => (y, rows) {
+            y, rows = Loop(n, "", zero) <body = b (int64 i, bool go, old) => (bool on, new, row) {
+                on = Identity(go)  weight = Cast<to = 1>(i)  row = Mul(x, weight)  new = Add(old, row)
+            }>
+        }""",
+        zero=np.float32(0),
+    )
+    check_model(model, *({"n": np.array(n), "x": floats(2)} for n in (3, 1)))
+    assert engine(model)({"n": np.array(0), "x": floats(2)})[0].shape == ()
