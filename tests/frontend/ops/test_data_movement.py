@@ -108,6 +108,8 @@ def test_operands_that_would_leave_a_buffer(op, operands):
 
 def test_nothing_to_repeat_into_padding():
     with pytest.raises(ModelError, match="no elements to pad with"):
+        run("Pad", fixed(floats(0)), fixed(ints(1, 1)), mode="edge")
+    with pytest.raises(InputError, match="no elements to pad with"):  # a declared 0 is any size
         run("Pad", floats(0), fixed(ints(1, 1)), mode="edge")
 
 
