@@ -97,7 +97,7 @@ def loop_(
 
 
 def _repeated(limit: Size, initial: list[Tensor], step: Step) -> list[Tensor]:
-    """A sum that starts as the scalar 0 gains its rank in the first iteration, so that goes apart."""
+    """A sum that starts as the scalar 0 gains its rank in the first step, which is peeled."""
     with suppress(RankChangesError):
         return loop(limit, initial, step, conditional=True)
     [going] = initial[0].sizes()

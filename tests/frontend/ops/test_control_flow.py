@@ -115,7 +115,8 @@ def test_a_sum_that_starts_as_a_scalar():
     model = parse(
         """(int64 n, float[m] x) => (y, rows) {
             y, rows = Loop(n, "", zero) <body = b (int64 i, bool go, old) => (bool on, new, row) {
-                on = Identity(go)  weight = Cast<to = 1>(i)  row = Mul(x, weight)  new = Add(old, row)
+                on = Identity(go)  weight = Cast<to = 1>(i)  row = Mul(x, weight)
+                new = Add(old, row)
             }>
         }""",
         zero=np.float32(0),
