@@ -231,7 +231,7 @@ class Emitter:
             if not isinstance(lookup, Lookup) or source.recall(key):
                 continue
             position = _bare(self._value(lookup.position))
-            name = source.assign("j", position if is_wide else f"lane({position}, 0)")
+            name = source.assign("j", position if is_wide else f"lane_of({position}, 0)")
             source.remember(key, name)
             if lookup.blame:
                 test = f"outside({name}, {self._integer(lookup.extent)})"

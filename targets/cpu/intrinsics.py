@@ -227,8 +227,8 @@ def _outside(site: Site) -> Any:
     return site.builder.icmp_unsigned(">=", site.vector(0, INT64), site.vector(1, INT64))
 
 
-@intrinsic("lane", lambda x, position: types.int64)
-def _lane(site: Site) -> Any:
+@intrinsic("lane_of", lambda x, position: types.int64)
+def _lane_of(site: Site) -> Any:
     return site.builder.extract_element(*site.arguments)
 
 

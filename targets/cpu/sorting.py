@@ -27,7 +27,7 @@ while 2 * hole - top + 1 < end:
     child = 2 * hole - top + 1
     other = minimum(child + 1, end - 1)
     is_later = ({keys}[other] == {keys}[child]) & ({positions}[child] < {positions}[other])
-    child += lane(i64(({keys}[child] < {keys}[other]) | is_later), 0)
+    child += lane_of(i64(({keys}[child] < {keys}[other]) | is_later), 0)
     if some(({keys}[child] < key) | (({keys}[child] == key) & ({positions}[child] < position))):
         break
     {keys}[hole] = {keys}[child]
@@ -45,7 +45,7 @@ while run < {extent}:
         middle, end = minimum(left + run, {extent}), minimum(left + 2 * run, {extent})
         right = middle
         for slot in range(left, end):
-            is_smaller = lane(i64({keys}[old + minimum(right, end - 1)] < {keys}[old + left]), 0)
+            is_smaller = lane_of(i64({keys}[old + minimum(right, end - 1)] < {keys}[old + left]), 0)
             takes_right = choose(left == middle, 1, choose(right == end, 0, is_smaller))
             taken = old + choose(takes_right, right, left)
             {keys}[new + slot] = {keys}[taken]

@@ -26,6 +26,12 @@ CASES = {
         "(float[N, 20, 5, 6] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, filter) }",
         [{"x": floats(n, 20, 5, 6)} for n in (1, 3)],
     ),
+    "a lookup within the lanes of a product": (
+        """(float[3, N, 8, N] x, float[N, 70] w, int64 i) => (y) {
+            p = MatMul(x, w)  g = Gather<axis = 2>(p, i)  y = GlobalAveragePool(g)
+        }""",
+        [{"x": floats(3, 7, 8, 7), "w": floats(7, 70), "i": np.array(-2)}],
+    ),
     "a node with a small output and a dynamic one": (
         "(string[4] x) => (y, z) { y, firsts, z = Unique(x) }",
         [{"x": np.array(["b", "a", "b", ""], object)}],
