@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onnxc.ir import dims
 from onnxc.ir.codes import as_decoding, as_encoding
@@ -9,7 +10,7 @@ from onnxc.ir.indexing import loop_variables
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import as_padded_load, is_weight, loads_of
 from onnxc.ir.polynomial import variables_of
-from onnxc.ir.primitives import Contract, Map
+from onnxc.ir.primitives import Contract, If, Loop, Map
 from onnxc.ir.values import Value
 
 # Compile time, and Python's stack, grow with an expression.
@@ -45,6 +46,9 @@ def _inline_free(graph: Graph) -> Graph:
     free: dict[Value, Node] = {}
 
     def rewrite(node: Node) -> list[Node]:
+        if isinstance(node.op, If | Loop):  # or every call would decode the body's weights
+            maps = (free[value] for value in node.inputs if value in free)
+            node = _with_weights(node, {m.output: m for m in maps if is_weight(m.op.exprs()[0])})
         candidate = inlined(node, free)
         if isinstance(node.op, Contract):  # it would dequantize each element many times
             candidate = inlined(node, {v: free[v] for v in node.inputs if _is_plain(free.get(v))})
@@ -55,6 +59,13 @@ def _inline_free(graph: Graph) -> Graph:
         return [node]
 
     return graph.rewritten(rewrite).pruned()
+
+
+def _with_weights(node: Node, weights: Mapping[Value, Node]) -> Node:
+    if not isinstance(node.op, If | Loop):
+        return inlined(node, weights)
+    op = node.op.with_graphs(lambda body: body.with_nodes(_with_weights(n, weights) for n in body))
+    return replace(node, op=op)
 
 
 def _is_plain(node: Node | None) -> bool:

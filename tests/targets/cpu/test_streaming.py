@@ -7,7 +7,7 @@ import pytest
 import onnxc
 from onnxc.pipeline import Options, build
 
-from compiling import ARCHS, check
+from compiling import ARCHS, check, steps
 from gpus import check_on_device, needs_cuda
 from single_node import codes
 from support import assert_same, floats, parse
@@ -75,6 +75,16 @@ def test_narrow_weights(dtype, arch):
     for x in floats(1, 77), floats(20, 77):
         assert_same([compiled(x)], [x @ w.astype(np.float32)])
     assert stored_bytes(model) == w.nbytes
+
+
+def test_weights_that_a_loop_reads_are_not_decoded_ahead():
+    text = """(float[n, 1, 8] x) => (y) {
+        recurrence = DequantizeLinear(r, scale)
+        y = RNN<hidden_size=64>(x, w, recurrence)
+    }"""
+    model = parse(text, w=floats(1, 64, 8), r=codes(np.int8, 1, 64, 64), scale=np.float32(1e-3))
+    assert not any("f32[1, 64, 64]" in step for step in steps(model))
+    check(model, {"x": floats(5, 1, 8)})
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
