@@ -132,6 +132,12 @@ def test_a_sum_that_cancels_is_honest_rounding(monkeypatch):
     assert onnxc.verify(model, {"x": x}).stage == "lower"
 
 
+@pytest.mark.parametrize("operator", ["Sigmoid", "Gelu", "Softplus", "Mish", "Exp"])
+def test_the_far_tail_of_an_activation_is_no_fault(operator):
+    model = parse(f"(float[99] x) => (float[99] y) {{ y = {operator}(x) }}", 20)
+    assert onnxc.verify(model, {"x": np.linspace(-25, -12, 99)})
+
+
 def test_a_mask_does_not_hide_an_error():
     expected = np.float32([-3e38, -3e38, 1, 2])
     assert not measure(np.float32([-3e38, -3e38, 1, 2.01]), expected).is_small

@@ -13,6 +13,7 @@ from onnxc.ir.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 
 _TOLERANCES = {FLOAT32: 2e-4, FLOAT64: 1e-9}
 _NOISE_FACTOR = 8
+_APPROXIMATION_ERROR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Gap:
             self.largest <= _NOISE_FACTOR * noise.largest
             and self.norm <= _NOISE_FACTOR * noise.norm
         )
+
+    @property
+    def is_minute(self) -> bool:
+        """Whether a fast sigmoid explains it, whose error does not shrink with its result."""
+        return self.largest <= _APPROXIMATION_ERROR
 
 
 def mismatch(detail: str) -> Gap:

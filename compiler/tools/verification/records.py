@@ -22,6 +22,7 @@ from onnxc.frontend.writer import save_model
 from onnxc.ir import dims
 from onnxc.ir.dtypes import UINT8, Array, is_float
 from onnxc.ir.evaluator import Frame
+from onnxc.ir.expr import Apply, subexpressions
 from onnxc.ir.graph import Graph, Node, Op
 from onnxc.ir.patterns import members
 from onnxc.ir.polynomial import Atom
@@ -85,6 +86,12 @@ def new_record(graph: Graph, imported: Imported) -> Record:
 def contains(node: Node, kind: type[Op]) -> bool:
     inner = (member for body in node.op.graphs() for member in body.walk())
     return any(isinstance(member.op, kind) for member in (node, *inner))
+
+
+def is_transcendental(node: Node) -> bool:
+    inner = (member for body in node.op.graphs() for member in body.walk())
+    parts = subexpressions(*(expr for member in inner for expr in member.op.exprs()))
+    return any(isinstance(x, Apply) and x.op in ("erf", "exp", "tanh") for x in parts)
 
 
 class _GuidedFrame(Frame):

@@ -188,7 +188,7 @@ class Trial:
             gap = measure(record.computed[key], expected[key])
             if gap.is_small:
                 drift = max(drift, gap.error)
-            else:
+            elif not (gap.is_minute and self._peer_approximates(record, key)):
                 shaken = shaken or list(self._shaken(trusted, shared))
                 noises = (
                     measure(s.computed[key], trusted.computed[key])
@@ -200,6 +200,10 @@ class Trial:
             if isinstance(key, str):
                 sound.add(key)
         return len(keys), drift, None
+
+    def _peer_approximates(self, record: Record, key: Key) -> bool:
+        maker = record.makers.get(key) if record is self.first else None
+        return maker is not None and records.is_transcendental(maker)
 
     def _shaken(self, trusted: Record, shared: set[Key]) -> Iterator[Record]:
         """A tie, or a sum that cancels, magnifies honest rounding. This shows by how much."""
