@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxc.ir.arithmetic import larger, rint, smaller
-from onnxc.ir.codes import Encoding, as_encoding, operands_of
+from onnxc.ir.codes import Encoding, as_encoding, is_moderate, operands_of
 from onnxc.ir.dtypes import FLOAT32, INT32, DType
 from onnxc.ir.expr import Apply, Const, Expr, Rewriter, apply, subexpressions
 from onnxc.ir.graph import Graph, Node
@@ -64,8 +64,8 @@ def _without_offset(expr: Expr) -> tuple[Expr, int]:
 
 def _clamped(encoding: Encoding) -> Expr:
     steps = encoding.steps
-    real, scale = operands_of(steps, "div") or (steps, None)
-    if isinstance(scale, Const) and 1e-30 < scale.value < 1e30:
+    real, scale = operands_of(steps, "div") or (steps, steps)
+    if is_moderate(scale):
         steps = _scaled(real, 1 / scale)
     return smaller(larger(steps, encoding.low - encoding.zero), encoding.high - encoding.zero)
 

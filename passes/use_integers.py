@@ -12,7 +12,15 @@ from dataclasses import replace
 from functools import reduce
 
 from onnxc.ir import dims
-from onnxc.ir.codes import BYTES, HALF_RANGE, Decoding, as_decoding, as_encoding, operands_of
+from onnxc.ir.codes import (
+    BYTES,
+    HALF_RANGE,
+    Decoding,
+    as_decoding,
+    as_encoding,
+    operands_of,
+    same_code,
+)
 from onnxc.ir.dims import Shape
 from onnxc.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 from onnxc.ir.expr import Expr, Load, Rewriter, const, guard, load, lookups_in, subexpressions
@@ -47,6 +55,7 @@ class _Integers:
         node = self._reading_unsigned(node)
         if isinstance(node.op, Map):
             node = self._stored_unsigned(node)
+            node = replace(node, op=self._without_round_trip(node))
             has_codes = any(v.dtype in BYTES or v in self._views for v in node.inputs)
             if has_codes and is_free((view := inlined(node, self._views)).op.exprs()[0]):
                 self._views[node.output] = view
@@ -69,9 +78,18 @@ class _Integers:
             low=found.low + HALF_RANGE,
             high=found.high + HALF_RANGE,
         )
-        twin = self._unsigned[output] = self._add(Map(shifted.number.cast(UINT8)), output.shape)
+        op = self._without_round_trip(replace(node, op=Map(shifted.number.cast(UINT8))))
+        twin = self._unsigned[output] = self._add(op, output.shape)
         signed = _shifted(load(twin, dims.indices(output.shape)), INT8)
         return replace(node, op=Map(signed))
+
+    def _without_round_trip(self, node: Node) -> Op:
+        """Codes that are only moved between equal scales need not become real numbers."""
+        if as_encoding(node.op.exprs()[0]) is None:
+            return node.op
+        [body] = self._reading_unsigned(inlined(node, self._views)).op.exprs()
+        code = same_code(body)
+        return node.op if code is None else Map(code)
 
     def _reading_unsigned(self, node: Node) -> Node:
         replaced: dict[Expr, Expr] = {}

@@ -69,6 +69,24 @@ def as_decoding(expr: Expr, steps: Collection[Atom] = ()) -> Decoding | None:
     return found if found and _fits(found.zero, found.code) else None
 
 
+def same_code(expr: Expr) -> Load | None:
+    """Return the code that an expression decodes, if it encodes that again to the same."""
+    encoding = as_encoding(expr)
+    if encoding is None or (encoding.low, encoding.high) != _span(expr.cast(INT32)):
+        return None
+    real, scale = operands_of(encoding.steps, "div") or (encoding.steps, const(1, FLOAT32))
+    found = as_decoding(real)
+    if found is None or found.conditions or found.code.dtype != expr.dtype:
+        return None
+    is_same = found.scale is scale and found.zero.cast(FLOAT32) is encoding.zero
+    return found.code if is_same and is_moderate(scale) else None
+
+
+def is_moderate(scale: Expr) -> bool:
+    """Return whether a scale is known, and far from overflow and underflow."""
+    return isinstance(scale, Const) and bool(1e-30 < scale.value < 1e30)
+
+
 def _decoding(expr: Expr, steps: frozenset[Atom]) -> Decoding | None:
     if not isinstance(expr, Apply) or expr.dtype not in (FLOAT32, INT32):
         return None

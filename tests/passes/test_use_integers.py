@@ -70,3 +70,20 @@ def test_a_scale_along_the_sum_stays_in_floats():
     text = f"""(float[n, 16, 5, 16] x) => (y) {{ {QUANTIZE} r = DequantizeLinear(q, xs, xz)
         v = DequantizeLinear<axis=0>(w, rows) y = MatMul(r, v) }}"""
     check(parse(text, rows=np.abs(floats(16)), **PARAMETERS))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "divisions"),
+    [
+        ("xs, xz", "xs, xz", 1),
+        ("xs, sz", "xs, sz", 1),
+        ("xs, xz", "xs, yz", 2),
+        ("ys, sz", "xs, sz", 2),
+    ],
+)
+def test_moving_codes_between_equal_scales_does_no_arithmetic(first, second, divisions):
+    text = f"""(float[n, 16, 5, 16] x) => (y) {{ q = QuantizeLinear(x, {first})
+        r = DequantizeLinear(q, {first}) t = Transpose(r) y = QuantizeLinear(t, {second}) }}"""
+    model = parse(text, **PARAMETERS)
+    assert "".join(steps(model)).count("rint(") == divisions
+    check(model)
