@@ -23,8 +23,8 @@ from onnxc.ir.tensor import Tensor
 from onnxc.ir.values import Value
 from onnxc.passes.precision import activations, weights
 from onnxc.passes.precision.activations import Grid
-from onnxc.passes.precision.calibration import Sample, calibrate
-from onnxc.passes.precision.layers import Layer, Operand, find_layers
+from onnxc.passes.precision.calibration import Calibration, Sample
+from onnxc.passes.precision.layers import Layer, find_layers
 
 PRECISIONS = ("bfloat16", "int8", "int4")
 
@@ -59,33 +59,39 @@ class Reduction:
         found = find_layers(graph)
         self._tables = {layer.weight.source for layer in found if layer.input is None}
         layers = [layer for layer in found if not precision.spares(layer.node)]
-        self._grids = calibrate(graph, layers, precision.samples) if precision.samples else {}
-        self.layers = [x for x in layers if not x.is_depthwise or self._grid(x.input)]
+        self._calibration = Calibration(graph, layers, precision.samples)
+        self.layers = [x for x in layers if not x.is_depthwise or self._calibration.grid(x)]
         self._weights: dict[Hashable, Tensor] = {}
 
     def of(self, layers: Collection[Layer]) -> Graph:
         """Return the graph with some of the layers reduced."""
         return self._rewritten(self._graph, {layer.node: layer for layer in layers})
 
-    def _grid(self, operand: Operand | None) -> Grid | None:
-        return self._grids.get(operand.source) if operand else None
-
     def _rewritten(self, graph: Graph, layers: Mapping[Node, Layer]) -> Graph:
-        kept = self._kept_as_bytes(graph, layers)
-        inputs = _Inputs()
+        kept, inputs = self._kept_as_bytes(graph, layers), _Inputs()
         nodes: list[Node] = []
         for node in graph:
-            op = node.op.with_graphs(lambda body: self._rewritten(body, layers))
             if layer := layers.get(node):
-                weight = layer.weight.reading(self._weight(layer)[layer.weight.access.indices])
-                op = Map(weight)
-                if layer.input:
-                    op = Contract(node.op.sizes(), self._input(layer, inputs), weight)
+                new = self._reduced(layer, inputs)
             elif not kept.keys().isdisjoint(node.inputs):
-                op = op.with_exprs(inputs.reading(kept))
-            nodes += inputs.new_nodes(graph, node)
-            nodes.append(node if op is node.op else replace(node, op=op))
+                new = [replace(node, op=node.op.with_exprs(inputs.reading(kept)))]
+            else:
+                op = node.op.with_graphs(lambda body: self._rewritten(body, layers))
+                new = [node if op is node.op else replace(node, op=op)]
+            nodes += [*inputs.new_nodes(graph, node), *new]
         return graph.with_nodes(nodes).pruned()
+
+    def _reduced(self, layer: Layer, inputs: _Inputs) -> list[Node]:
+        node, output = layer.node, layer.node.output
+        weight = layer.weight.reading(self._weight(layer)[layer.weight.access.indices])
+        if layer.input is None:
+            return [replace(node, op=Map(weight))]
+        product = replace(node, op=Contract(node.op.sizes(), self._input(layer, inputs), weight))
+        if (bias := self._calibration.bias(layer, weight)) is None:
+            return [product]
+        sums = Value(output.dtype, output.shape)
+        corrected = Map(load(sums, dims.indices(sums.shape)) + bias)
+        return [replace(product, outputs=(sums,)), replace(node, op=corrected)]
 
     def _weight(self, layer: Layer) -> Tensor:
         source, axes = layer.weight.source, layer.weight.summed_axes
@@ -110,7 +116,7 @@ class Reduction:
             return operand.expr
         if self._precision.name == "bfloat16":
             narrow = inputs.narrowed(activations.in_bfloat16, source)
-        elif grid := self._grid(operand):
+        elif grid := self._calibration.grid(layer):
             narrow = inputs.narrowed(activations.on_grid, source, grid)
         else:  # padding has no row, and so no scale, of its own
             padded = (n for n, size in enumerate(source.shape) if not dims.in_range(at[n], size))
@@ -135,7 +141,7 @@ class Reduction:
         kept: dict[Value, Grid] = {}
         for node in reversed(graph.nodes):
             if (layer := layers.get(node)) and layer.is_convolution and layer.input:
-                if (grid := self._grid(layer.input)) and can_go(layer.input.source):
+                if (grid := self._calibration.grid(layer)) and can_go(layer.input.source):
                     kept[layer.input.source] = grid
             elif _is_maximum(node) and node.output in kept:
                 [source] = node.inputs

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxc.ir import dims
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, Array
 from onnxc.ir.evaluator import Frame
+from onnxc.ir.expr import Expr, load
 from onnxc.ir.graph import Graph, Node
-from onnxc.ir.polynomial import Atom
+from onnxc.ir.polynomial import Atom, as_atom, variables_of
+from onnxc.ir.primitives import Contract
+from onnxc.ir.tensor import constant
 from onnxc.ir.values import Value
 from onnxc.passes.precision.activations import HIGHEST_CODE, SMALLEST_SCALE, Grid
-from onnxc.passes.precision.layers import Layer
+from onnxc.passes.precision.layers import Layer, Operand
+from onnxc.passes.tables import computed, static_loops
 from onnxc.runtime.handles import Table
-
-_BINS = 1 << 16  # by the high half of a float32, so each is under 1% wide
-_SHARES = np.geomspace(1, 0.25, 17)  # of either end of the range, to try
 
 
 @dataclass(frozen=True)
@@ -29,43 +31,62 @@ class Sample:
     table: Table
 
 
-def calibrate(
-    graph: Graph, layers: Iterable[Layer], samples: Iterable[Sample]
-) -> dict[Value, Grid]:
-    """A tensor gets no grid if the samples never reach it, or give it nothing but zeros."""
-    watched = {layer.node: layer.input.source for layer in layers if layer.input}
-    counts = {value: np.zeros(_BINS, np.int64) for value in watched.values()}
+class Calibration:
+    """The range of each layer's input, and the mean of each of its channels.
 
-    class Counter(Frame):
-        def run_node(self, node: Node) -> list[Array]:
-            if value := watched.get(node):
-                bits = np.ravel(self[value]).astype(FLOAT32, copy=False).view(np.uint32)
-                counts[value] += np.bincount(bits >> 16, minlength=_BINS)
-            return super().run_node(node)
+    The whole range is kept. Clipping rare values fits the samples better, and other inputs worse.
+    """
 
-    for sample in samples:
-        Counter(sample.symbols, table=sample.table).run(graph, sample.inputs)
-    return {value: grid for value, found in counts.items() if (grid := _fitted(found))}
+    def __init__(self, graph: Graph, layers: Iterable[Layer], samples: Iterable[Sample]) -> None:
+        self._ranges: dict[Value, tuple[float, float]] = {}
+        self._sums: dict[Node, tuple[Array, int]] = {}
+        watched, observe = {layer.node: layer for layer in layers}, self._observe
+
+        class Watching(Frame):
+            def run_node(self, node: Node) -> list[Array]:
+                if (layer := watched.get(node)) and layer.input:
+                    observe(layer, layer.input, self[layer.input.source])
+                return super().run_node(node)
+
+        for sample in samples:
+            Watching(sample.symbols, table=sample.table).run(graph, sample.inputs)
+
+    def _observe(self, layer: Layer, operand: Operand, array: Array) -> None:
+        array = np.where(np.isfinite(array), array, 0).astype(FLOAT32, copy=False)
+        low, high = self._ranges.get(operand.source, (0.0, 0.0))
+        self._ranges[operand.source] = float(array.min(initial=low)), float(array.max(initial=high))
+        rows = _row_axes(operand, layer.weight)
+        sums = array.sum(rows, FLOAT64, keepdims=True)
+        earlier, count = self._sums.get(layer.node, (0, 0))
+        self._sums[layer.node] = earlier + sums, count + array.size // sums.size
+
+    def grid(self, layer: Layer) -> Grid | None:
+        """There is none if the samples never reach the layer, or give it nothing but zeros."""
+        low, high = self._ranges.get(layer.input.source, (0, 0)) if layer.input else (0, 0)
+        scale = (high - low) / HIGHEST_CODE
+        return Grid(scale, round(-low / scale)) if scale >= SMALLEST_SCALE else None
+
+    def bias(self, layer: Layer, rounded: Expr) -> Expr | None:
+        """Return what the layer's results lose on average, if its weights are the rounded ones.
+
+        Inputs are seldom centred on zero, so this is often most of what the rounding costs.
+        """
+        sums, count = self._sums.get(layer.node, (0, 0))
+        if not count or not layer.input or (loops := static_loops(rounded)) is None:
+            return None
+        means = constant(sums / count, FLOAT32).broadcast_at(layer.input.access.indices)
+        shape = layer.node.output.shape
+        at = dims.indices(shape)
+        features = tuple(size if as_atom(i) in loops else 1 for i, size in zip(at, shape))
+        lost = Contract(layer.node.op.sizes(), means, layer.weight.expr - rounded)
+        return load(computed(lost, features), at)
 
 
-def _fitted(counts: Array) -> Grid | None:
-    """Return the grid with the least squared error: clipping rare values refines all the others."""
-    bins = np.flatnonzero(counts)
-    with np.errstate(invalid="ignore"):
-        values = (bins.astype(np.uint32) << 16 | 0x8000).view(FLOAT32).astype(FLOAT64)
-    matters = np.isfinite(values) & (np.abs(values) > SMALLEST_SCALE * 4 * HIGHEST_CODE)
-    if not matters.any():
-        return None
-    values, weights = values[matters], counts[bins[matters]]
-
-    def error(ends: tuple[float, float]) -> float:
-        clipped = np.abs(values - np.clip(values, *ends))
-        rounding = (ends[1] - ends[0]) / HIGHEST_CODE / np.sqrt(12)
-        return float(weights @ np.maximum(clipped, np.minimum(rounding, np.abs(values))) ** 2)
-
-    lows, highs = (
-        np.unique(end * _SHARES) for end in (values.min(initial=0), values.max(initial=0))
+def _row_axes(operand: Operand, weight: Operand) -> tuple[int, ...]:
+    """Return the axes of an input that are not channels, which meet weights of their own."""
+    return tuple(
+        axis
+        for axis, (index, size) in enumerate(zip(operand.access.indices, operand.source.shape))
+        if not (isinstance(size, int) and dims.in_range(index, size))
+        or not variables_of(index) <= weight.access.variables
     )
-    low, high = min(((low, high) for low in lows for high in highs), key=error)
-    scale = (high - low) / HIGHEST_CODE
-    return Grid(scale, round(-low / scale))

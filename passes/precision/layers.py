@@ -26,7 +26,7 @@ _TRANSFORMS = ("DFT", "STFT")  # their constants are not learned
 
 @dataclass(frozen=True)
 class Operand:
-    """`element` is the float32 of one load. `expr` may pad that with zeros.
+    """`element` is one load, widened if need be. `expr` may pad that with zeros.
 
     `steps` index what is summed, or what a lookup copies.
     """
@@ -55,7 +55,7 @@ class Operand:
         )
 
     def reading(self, element: Expr) -> Expr:
-        return Rewriter(replaced={self.element: element})(self.expr)
+        return Rewriter(replaced={self.element: element.cast(self.element.dtype)})(self.expr)
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,13 @@ def test_half_precision_models_are_reduced_too():
     assert_same([model(x)], [y.astype(np.float16)], 1e-3)
 
 
+def test_a_large_half_precision_table_keeps_its_type():
+    table = floats(1 << 14, 64).astype(np.float16)
+    model = parse("(int64[n] ids) => (float16[n, 64] y) { y = Gather(table, ids) }", table=table)
+    rows = by_channel(table[[3, 9]].astype(np.float32), 1).astype(np.float16)
+    assert_same([onnxc.compile(model, precision="int8")([3, 9])], [rows], 0)
+
+
 def test_rows_do_not_affect_each_other():
     x, w = floats(1, 6, 70), floats(70, 37)
     x[0, 0], x[0, 1, 3], x[0, 2, 3] = 0, np.nan, np.inf
@@ -174,8 +181,19 @@ def test_calibration_fixes_the_range():
     w = np.eye(70, 37, dtype=np.float32)
     model = onnxc.compile(parse(PRODUCT, w=w), precision="int8", calibration=feeds())
     x = np.linspace(-10, 10, 700, dtype=np.float32).reshape(1, 10, 70)
-    np.testing.assert_allclose(model(x), x.clip(-2, 6) @ w, atol=2 * 8 / 255)
+    np.testing.assert_allclose(model(x), x.clip(-2, 6) @ w, atol=0.51 * 8 / 255 + 0.01)
     assert model(x * 0).max() == 0
+
+
+def test_calibration_takes_the_mean_error_out_of_the_weights():
+    text = "(float[n, 40, 5, 5] x) => (float[n, 6, 3, 3] y) { y = Conv<group=2>(x, w) }"
+    x, w = floats(50, 40, 5, 5) + 9 * floats(40, 1, 1), floats(6, 20, 3, 3)
+    w[:, 0, 0, 0] = 100  # which leaves the others few codes
+    model = parse(text, w=w)
+    [y], [plain] = (reference(parse(text, w=v), {"x": x}) for v in (w, by_channel(w, (1, 2, 3))))
+    ours = onnxc.compile(model, precision="int8", calibration={"x": x})(x)
+    ours_off, plain_off = (abs((z - y).mean((0, 2, 3))).max() for z in (ours, plain))
+    assert ours_off < plain_off / 10
 
 
 def test_calibration_passes_over_what_is_not_finite():
