@@ -1,11 +1,12 @@
 """From an ONNX model to an artifact: import, run the passes, generate code."""
 
+import gc
 import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,6 +44,8 @@ from onnxc.targets.cpu import arch as cpu
 from onnxc.targets.cpu.target import CpuTarget
 from onnxc.targets.cuda import arch as cuda
 from onnxc.targets.cuda.target import CudaTarget
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 Target = CpuTarget | CudaTarget
 
@@ -177,6 +180,21 @@ class Build:
     precision: Precision | None
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Python's collector would spend a sixth of a compile on walking over the growing IR."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _OBJECTS_BETWEEN_COLLECTIONS:  # the user, or another thread, has seen to it
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@_collecting_rarely()
 def build(
     source: Source,
     options: Options,
