@@ -208,3 +208,12 @@ def test_trigonometry_over_all_of_float32(op):
     y = onnxc.compile(parse(f"(float[n] x) => (y) {{ y = {op}(x) }}"), TARGET)(x)
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(y, getattr(np, op.lower())(x.astype(np.float64)), rtol=4e-7)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+def test_reduced_precision_rounds_as_on_the_cpu(precision):
+    model = parse("(float[20, 128] x) => (y) { y = MatMul(x, w) }", w=floats(128, 96))
+    x = floats(20, 128, seed=1)
+    on_device, on_cpu = (onnxc.compile(model, t, precision=precision)(x) for t in (TARGET, "cpu"))
+    assert_same([on_device], [on_cpu])
+    assert ("mma(" in "".join(sources(model, precision=precision))) == (precision != "int4")
