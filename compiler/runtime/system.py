@@ -18,6 +18,7 @@ from onnxc.runtime.tensors import Array
 
 DRAFT_PATTERN = ".onnxc-*.tmp"  # what a process leaves if it is killed in `replace_file`
 _HUGE_PAGE = 2 << 20
+_KEPT_BYTES = 16 << 20
 
 
 def host_platform() -> str:
@@ -104,6 +105,15 @@ def hold_during_fork(lock: "threading.RLock") -> None:
     if hasattr(os, "register_at_fork"):
         release = lock.release
         os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+
+
+@cache
+def keep_freed_pages() -> None:
+    """Spare each call the page faults of its outputs, which can take a fifth of a token's time.
+
+    glibc hands free memory back at once, until the process has freed a block as large.
+    """
+    np.empty(_KEPT_BYTES, np.uint8)
 
 
 def zeroed_pages(size: int) -> Array:

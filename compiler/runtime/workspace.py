@@ -6,7 +6,7 @@ from ctypes import addressof, c_int64, c_void_p
 from functools import cache, partial
 from typing import Any
 
-from onnxc.runtime import abi, native
+from onnxc.runtime import abi, native, system
 from onnxc.runtime.artifact import Artifact
 
 _SLOT_WORDS = 4
@@ -49,6 +49,7 @@ class Workspace:
     def __init__(
         self, artifact: Artifact, library: native.Library, threads: int, draws: c_int64
     ) -> None:
+        system.keep_freed_pages()
         tensors = (*artifact.inputs, *artifact.outputs)
         self._ports = (_Port * len(tensors))(*(_Port(x.dtype, len(x.shape)) for x in tensors))
         self._shapes = [(c_int64 * len(x.shape))() for x in tensors]
