@@ -183,15 +183,17 @@ class Build:
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
     """Python's collector would spend a sixth of a compile on walking over the growing IR."""
-    young, *older = gc.get_threshold()
-    if not 0 < young < _OBJECTS_BETWEEN_COLLECTIONS:  # the user, or another thread, has seen to it
+    usual = gc.get_threshold()
+    if (
+        not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS
+    ):  # the user, or another thread, has seen to it
         yield
         return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _OBJECTS_BETWEEN_COLLECTIONS)
     try:
         yield
     finally:
-        gc.set_threshold(young, *older)
+        gc.set_threshold(*usual)
 
 
 @_collecting_rarely()
