@@ -204,6 +204,8 @@ def _pinned_shape(
     name: str, declared: Sequence[int | str | None] | None, pin: Sequence[int | str | None]
 ) -> tuple[int | str | None, ...]:
     """An axis that is pinned to None, a name or -1 stays as it was declared."""
+    if isinstance(pin, str) or not np.iterable(pin):
+        raise InputError(f"the shape of input {name!r} must be a sequence of sizes, got {pin!r}")
     declared = [None] * len(pin) if declared is None else declared
     sizes = [int(n) if isinstance(n, int | np.integer) and n >= 0 else None for n in pin]
     clashes = (isinstance(old, int) and new not in (None, old) for old, new in zip(declared, sizes))

@@ -43,6 +43,7 @@ def test_each_arch_and_thread_count(case, arch, threads):
         ({"disable_passes": ["fuse-row"]}, onnxc.InputError, "did you mean fuse-rows"),
         ({"disable_passes": ["lower"]}, onnxc.InputError, "required"),
         ({"opt_level": 4}, onnxc.InputError, "from 0 to 3"),
+        ({"shapes": {"x": 8}}, onnxc.InputError, "sequence of sizes, got 8"),
         ({"threads": -1}, onnxc.InputError, "threads"),
         ({"arch": "z80"}, onnxc.TargetError, "choose from x86-64-v4"),
         ({"target": "tpu"}, onnxc.TargetError, "tpu"),
