@@ -156,11 +156,22 @@ def _fastest_method(convolution: _Convolution, machine: Machine) -> _Method | No
     return best if cycles(best) * _LEAST_GAIN < products(9, height * width) else None
 
 
+def _reaches_end(convolution: _Convolution, axis: Index) -> bool:
+    """Return whether nothing lies beyond the last window. After a Slice or a Reshape, it may."""
+    access = convolution.input.access
+    beyond = Rewriter({axis: axis.extent + 2, **binding(convolution.steps, (0, 0, 0))})
+    return any(
+        stride_along(index, axis) == 1 and dims.at_most(extent, beyond.size(index))
+        for index, extent in zip(access.indices, access.source.shape)
+    )
+
+
 def _compute(convolution: _Convolution, method: _Method, shape: Shape) -> Tensor:
     y, x, size, span = convolution.y, convolution.x, method.size, method.size + 2
     outer = [axis.extent for axis in convolution.outer]
     tiles = [*outer, dims.ceil_div(y.extent, size), dims.ceil_div(x.extent, size)]
     access = convolution.input.access
+    cropped = [axis for axis in (y, x) if not _reaches_end(convolution, axis)]
 
     def pixel(i: Shape, row: int) -> Expr:
         *image, tile_y, tile_x, _, column, channel = i
@@ -168,7 +179,9 @@ def _compute(convolution: _Convolution, method: _Method, shape: Shape) -> Tensor
             zip(convolution.outer, image)
         )
         read = Rewriter({**at, **binding(convolution.steps, (0, 0, channel))}).shape(access.indices)
-        return guard(inside(read, access.source.shape), Tensor(access.source)[read], 0)
+        # The last tiles overhang. What they read there cancels only if it is finite and moderate.
+        is_wanted = inside([at[axis] for axis in cropped], [axis.extent + 2 for axis in cropped])
+        return guard(inside(read, access.source.shape) & is_wanted, Tensor(access.source)[read], 0)
 
     def along(axis: int, transform: Transform, tensor: Tensor, count: int) -> Tensor:
         def element(i: Shape) -> Expr:
