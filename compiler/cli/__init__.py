@@ -5,6 +5,7 @@ not wait for it.
 """
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -44,13 +45,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             warnings.showwarning = lambda message, *_: terminal.complain("warning", str(message))
             app(arguments, prog_name="onnxc")
     except (onnxc.Error, MemoryError) as error:
-        terminal.complain("error", str(error) or "there is not enough memory")
+        terminal.complain("error", _with_flags(str(error)) or "there is not enough memory")
     except OSError as error:
         place = "" if error.filename is None else f"{error.filename!r}: "
         terminal.complain("error", f"{place}{error.strerror or error}")
     finally:
         logger.removeHandler(handler)
     sys.exit(MISTAKE)
+
+
+def _with_flags(message: str) -> str:
+    """Advice names the keywords of `onnxc.compile`, which are flags here."""
+    return re.sub(r"(?<=with )(shape|constant)s=", r"--\1", message)
 
 
 def _print_version(wanted: bool) -> None:

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import announced, build_model, read_inputs
+from onnxc.cli.models import announced, build_for_inputs, read_inputs
 from onnxc.cli.options import AsJson, CompileFlags, Inputs, OnnxFile, Threads, compiles
 from onnxc.errors import InputError
 from onnxc.tools.engines import ON_GPU, PEERS
 from onnxc.tools.wording import counted, in_bytes, in_seconds
 
 if TYPE_CHECKING:
+    from onnxc.frontend.importer import Imported
     from onnxc.tools.bench import Result
+    from onnxc.tools.feeds import Feed
+    from onnxc.tools.pinning import Given
 
 
 @compiles
@@ -33,33 +36,48 @@ def command(
     from onnxc.frontend.protos import read_model
     from onnxc.runtime.model import thread_count
     from onnxc.tools.bench import bench, default_tolerance
-    from onnxc.tools.feeds import feed_for_graph, shapes_of
+    from onnxc.tools.feeds import shapes_of
 
     if unfair := flags.keys() & {"constants", "extra_outputs"}:
         raise InputError(f"bench takes no {unfair.pop()}, as every engine must do the same work")
     # Every engine gets the model as it is, so a shape only chooses the inputs.
     feed, shapes, threads = read_inputs(inputs), flags.pop("shapes", None), thread_count(threads)
+    if shapes:
+        feed = _completed(import_model(read_model(model), shapes), feed)
     start = time.perf_counter()
-    build = build_model(model, flags)
+    build, unpinned = build_for_inputs(model, flags, feed)
     compile_seconds = time.perf_counter() - start
-    imported = import_model(read_model(model), shapes) if shapes else build.imported
-    feed = announced(feed_for_graph(imported)) if feed is None else feed_for_graph(imported, feed)
-    tolerance = default_tolerance(build.imported.graph) if tolerance is None else tolerance
+    feed, precision = (
+        {**(feed or {}), **_completed(build.imported, unpinned)},
+        flags.get("precision"),
+    )
+    if tolerance is None:
+        tolerance = default_tolerance(build.imported.graph, precision)
     with terminal.progress_bar() as progress:
         results = bench(model, build.artifact, feed, threads, tolerance, seconds, progress)
 
     engines = {result.engine: _figures(result, results[0]) for result in results}
     if as_json:
         setup = {"threads": threads, "shapes": shapes_of(feed), "tolerance": tolerance}
-        terminal.show_json(setup | {"compile_seconds": compile_seconds, "engines": engines})
+        setup |= {"precision": precision, "compile_seconds": compile_seconds}
+        terminal.show_json(setup | {"engines": engines})
     else:
         _show(engines)
         terminal.say(
             f"Each engine had {counted(threads, 'thread')}. Start-up is from a new process to the"
             f" first result. onnxc starts from its artifact, made in {in_seconds(compile_seconds)}."
         )
+        if precision:
+            terminal.say(f"Only onnxc used {precision}. The others ran the model as it is.")
     if results[0].problem:
         raise Exit(1)
+
+
+def _completed(imported: "Imported", given: "Given") -> "Feed":
+    from onnxc.tools.feeds import feed_for_graph
+
+    feed = feed_for_graph(imported, given)
+    return announced(feed) if given is None else feed
 
 
 def _figures(result: "Result", ours: "Result") -> dict[str, Any]:

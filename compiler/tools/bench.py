@@ -106,9 +106,13 @@ def bench(
     with TemporaryDirectory() as folder, ExitStack() as stack:
         artifact.save(compiled := Path(folder, "model.onnxc"))
         (inputs := Path(folder, "inputs")).write_bytes(pickle.dumps(dict(feed)))
+        # An input that chose the graph, such as a list of axes, is now part of the artifact.
+        unpinned = {x.name: feed[x.name] for x in artifact.inputs if x.name in feed}
+        (our_inputs := Path(folder, "unpinned")).write_bytes(pickle.dumps(unpinned))
 
         def start(engine: str) -> _Worker:
-            worker = _Worker([engine, compiled if engine == "onnxc" else path, threads, inputs])
+            model, arrays = (compiled, our_inputs) if engine == "onnxc" else (path, inputs)
+            worker = _Worker([engine, model, threads, arrays])
             stack.callback(worker.close)
             best = results[engine].start_up_seconds or math.inf
             results[engine].start_up_seconds = min(best, worker.start_up_seconds)
@@ -147,9 +151,9 @@ def _compare(results: Mapping[str, Result], outputs: Mapping[str, Any], toleranc
         results["onnxc"].problem = f"no other engine confirms its outputs to within {tolerance:g}"
 
 
-def default_tolerance(graph: Graph) -> float:
+def default_tolerance(graph: Graph, precision: str | None = None) -> float:
     """Engines may round differently wherever a model narrows a float that it has computed."""
-    widths = [4]
+    widths = [{None: 4, "bfloat16": 2}.get(precision, 1)]
     for node in graph.walk():
         if any(is_float(value.dtype) and value.data is None for value in node.inputs):
             widths += [value.dtype.itemsize for value in node.outputs if value.dtype.kind != "b"]

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxc.frontend.importer import import_model
@@ -8,7 +9,7 @@ from onnxc.tools import bench
 from onnxc.tools.engines import installed_peers
 
 import planting
-from support import parse
+from support import floats, parse
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,25 @@ def test_it_works_alone(cli, monkeypatch):
     assert result.status == 0
     assert "median" in result.out
     assert "pip install onnxruntime openvino" in result.out
+
+
+def test_the_inputs_settle_what_the_model_leaves_open(cli, monkeypatch):
+    monkeypatch.setattr(bench, "installed_peers", lambda: ["onnxruntime"])
+    text = "(float[2, 3] x, int64[1] axes) => (float[] y) { y = ReduceSum<keepdims=0>(x, axes) }"
+    onnx.save(parse(text), "model.onnx")
+    np.savez("in.npz", x=floats(2, 3), axes=[1])
+    assert "pin 'axes' with --constant" in cli("compile model.onnx").err
+    result = cli("bench model.onnx --inputs in.npz --seconds 0 --json")
+    assert json.loads(result.out)["engines"]["onnxruntime"]["error"] < 1e-6
+
+
+def test_a_lower_precision_is_allowed_its_error_and_is_declared(cli, monkeypatch):
+    monkeypatch.setattr(bench, "installed_peers", lambda: ["onnxruntime"])
+    text = "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
+    onnx.save(parse(text, w=floats(64, 64)), "model.onnx")
+    result = cli("bench model.onnx --precision int8 --seconds 0")
+    assert result.status == 0
+    assert "Only onnxc used int8" in result.out
 
 
 def test_a_nan_only_matches_a_nan():
