@@ -269,7 +269,8 @@ class HostProgram:
         for buffer in kernel.scratch:
             starts.append(starts[-1] + dims.round_up(buffer.nbytes, 2 * ALIGNMENT))
         if kernel.scratch:
-            scratch = self._reserve(self._scratch_slot, code.size(starts[-1] * THREADS.dim))
+            workers = dims.minimum(kernel.tasks, THREADS.dim)
+            scratch = self._reserve(self._scratch_slot, code.size(starts[-1] * workers))
             arguments += [f"ptr {self._offset(scratch, start)}" for start in starts[:-1]]
         self._pass([*arguments, *(f"i64 {code.size(n)}" for n in (*kernel.sizes, starts[-1]))])
         failed = code.value(

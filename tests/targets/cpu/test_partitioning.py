@@ -1,13 +1,17 @@
 """Large kernels have a task for every thread, whichever axis the work lies along."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 
+import onnxc
 from onnxc.codegen.kernel import THREADS
 from onnxc.ir import dims
 from onnxc.pipeline import Options, build
 from onnxc.runtime.model import Model
 
-from support import assert_same, reference
+from support import assert_same, floats, parse, reference
 from sweep import CASES
 
 NAMES = [
@@ -35,3 +39,16 @@ def test_many_threads(name):
         heaviest = max(kernels, key=lambda kernel: evaluated(kernel.cycles))
         assert evaluated(heaviest.tasks) >= min(threads, 32)
         assert_same(Model(built.artifact, threads).run(None, feed), expected)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+def test_threads_without_a_task_get_no_scratch_memory():
+    def mapped_pages():
+        return int(Path("/proc/self/statm").read_text().split()[0])
+
+    source = parse("(float[n, d] x) => (float[n, d] y) { y = Softmax(x) }")
+    model, row = onnxc.compile(source, threads=256), floats(1, 1 << 21)
+    before = mapped_pages()
+    for _ in range(3):  # the first large request is not kept
+        model(row)
+    assert (mapped_pages() - before) * mmap.PAGESIZE < 32 * row.nbytes
