@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxc.errors import InputError
 from onnxc.ir import dims
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, Array
 from onnxc.ir.evaluator import Frame
@@ -49,7 +50,10 @@ class Calibration:
                 return super().run_node(node)
 
         for sample in samples:
-            Watching(sample.symbols, table=sample.table).run(graph, sample.inputs)
+            try:
+                Watching(sample.symbols, table=sample.table).run(graph, sample.inputs)
+            except InputError as error:
+                raise InputError(f"the model rejects a calibration feed: {error}") from None
 
     def _observe(self, layer: Layer, operand: Operand, array: Array) -> None:
         array = np.where(np.isfinite(array), array, 0).astype(FLOAT32, copy=False)

@@ -37,6 +37,17 @@ def test_the_layer_that_adds_the_most_is_named():
     assert kept.output_errors["y"] < error / 5 and kept.layer_errors.keys() == {"calm", "last"}
 
 
+def test_the_worst_of_many_layers_is_found_by_halving():
+    lines = [f"h{n + 1} = MatMul(h{n}, {'blunt' if n == 41 else 'w'})" for n in range(70)]
+    turn = np.linalg.qr(floats(8, 8))[0]
+    exact = np.roll(np.eye(8, dtype=np.float32), 1, 0)
+    model = parse(
+        f"(float[4, 8] h0) => (float[4, 8] h70) {{ {' '.join(lines)} }}", w=exact, blunt=turn
+    )
+    errors = onnxc.verify(model, precision="int4", opt_level=0).layer_errors
+    assert next(iter(errors)) == "h42" and len(errors) < 70
+
+
 def test_a_model_for_another_machine_is_measured_too():
     model, feed = spiked_model(), {"x": floats(20, 32)}
     here, there = (onnxc.verify(model, feed, precision="int4", arch=a) for a in (None, "aarch64"))

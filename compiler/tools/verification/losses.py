@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from onnxc.tools.wording import counted
 
 _MOST_OUTPUTS = 8
 _MOST_LAYERS = 8
+_MOST_RUNS = 64
+_FIRST_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,9 @@ class Loss:
 class Losses:
     """`layers` has the worst output's error if only that layer is reduced. The largest is first."""
 
-    outputs: Mapping[str, Loss] = field(default_factory=dict)
-    layers: Mapping[str, float] = field(default_factory=dict)
+    outputs: Mapping[str, Loss]
+    layers: Mapping[str, float]
+    layer_count: int
 
     def lines(self, precision: str) -> Iterator[str]:
         yield f"Error of {precision} against float32, relative to each output's norm:"
@@ -55,7 +59,7 @@ class Losses:
             yield f"  and {counted(hidden, 'more output')} with less"
         if self.layers:
             yield ""
-            yield f"Of {counted(len(self.layers), 'layer')}, these add the most, each on its own:"
+            yield f"Of {counted(self.layer_count, 'layer')}, these add the most, each on its own:"
             for name in list(self.layers)[:_MOST_LAYERS]:
                 yield f"  {self.layers[name]:.1e}  {name}"
             yield "Exempt a layer with --keep-float NAME."
@@ -82,15 +86,32 @@ def measure_losses(trial: Trial, progress: Progress) -> Losses:
     reduction, groups = Reduction(graph, built.precision), dict[str, list[Layer]]()
     for layer in reduction.layers:
         groups.setdefault(layer.name, []).append(layer)
-    errors: dict[str, float] = {}
-    for name, layers in groups.items():
-        progress("one layer at a time", len(errors), len(groups))
-        losses = map(_loss, outputs(reduction.of(layers)), expected)
-        errors[name] = max(loss.error for loss in losses)
+    runs = itertools.count()
+
+    def error_of(names: Sequence[str]) -> float:
+        progress("a few layers at a time", next(runs), min(len(groups), _MOST_RUNS))
+        variant = reduction.of([layer for name in names for layer in groups[name]])
+        return max(loss.error for loss in map(_loss, outputs(variant), expected))
+
     return Losses(
         {x.name: _loss(*pair) for x, *pair in zip(imported.outputs, actual, expected)},
-        dict(sorted(errors.items(), key=lambda item: -item[1])),
+        dict(sorted(_search(list(groups), error_of).items(), key=lambda item: -item[1])),
+        len(groups),
     )
+
+
+def _search(names: Sequence[str], error_of: Callable[[Sequence[str]], float]) -> dict[str, float]:
+    """Measure each layer or, of too many, keep halving the group with the most error per layer."""
+    size = 1 if len(names) <= _MOST_RUNS else math.ceil(len(names) / _FIRST_GROUPS)
+    parts = (tuple(names[start : start + size]) for start in range(0, len(names), size))
+    errors = {group: error_of(group) for group in parts}
+    for _ in range((_MOST_RUNS - len(errors)) // 2 if size > 1 else 0):
+        several = (group for group in errors if len(group) > 1)
+        worst = max(several, key=lambda group: errors[group] ** 2 / len(group))
+        del errors[worst]
+        for half in worst[: len(worst) // 2], worst[len(worst) // 2 :]:
+            errors[half] = error_of(half)
+    return {group[0]: error for group, error in errors.items() if len(group) == 1}
 
 
 class _RecallingFrame(Frame):
