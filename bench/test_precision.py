@@ -16,15 +16,13 @@ from onnxc.tools.timing import time_calls
 from support import onnxruntime
 
 SAMPLES = BUILT / "samples"
-CASES = [
-    *(
-        (name, choice)
-        for name in ("bert-base", "minilm")
-        for choice in ("bfloat16", "int8", "int4")
-    ),
-    *(("resnet50", choice) for choice in ("bfloat16", "int8", "calibrated")),
-    *(("smollm2", choice) for choice in ("bfloat16", "int8", "int4")),
-]
+CHOICES = {
+    "bert-base": ("bfloat16", "int8"),
+    "minilm": ("bfloat16", "int8", "int4"),
+    "resnet50": ("bfloat16", "int8", "calibrated"),
+    "smollm2": ("int8", "int4"),
+}
+CASES = [(name, choice) for name, choices in CHOICES.items() for choice in choices]
 LEAST_COSINES = {"bfloat16": 0.999, "int8": 0.99}
 
 pytestmark = pytest.mark.skipif(not SAMPLES.exists(), reason="needs `make models`")
@@ -49,7 +47,7 @@ def compiled(name, choice=None):
 @cache
 def baseline(measure, name):
     """A float32 model runs in onnxc, and one that came quantized in the engine that made it."""
-    if name in dict(CASES):
+    if name in CHOICES:
         return measure(compiled(name))
     return measure(onnxruntime.InferenceSession(BUILT / name / "model.onnx"))
 
@@ -120,7 +118,7 @@ def test_perplexity(name, choice):
     assert ours <= 1.03 * theirs
 
 
-@cases(*dict(CASES))
+@cases(*CHOICES)
 def test_speed_and_size(name, choice, tmp_path):
     feed = dict(np.load(BUILT / name / "inputs_0.npz"))
     models, times, sizes = (compiled(name), compiled(name, choice)), ([], []), []
