@@ -1,7 +1,8 @@
-"""Where float16 is only a storage type, rounding to it after each operator costs time and accuracy.
+"""Rounding to float16 after each operator costs time and accuracy.
 
 As in ONNX Runtime, results go from operator to operator as float32. They are still rounded by a
 Cast, as outputs, and for whatever tells neighbouring numbers apart, such as a comparison.
+Where halves have their own multiplier, they are also rounded for contractions, and to be moved.
 """
 
 from __future__ import annotations
@@ -23,14 +24,15 @@ _CASTS = {"Cast", "CastLike"}
 
 
 def widen_halves(graph: Graph, machine: Machine) -> Graph:
-    """Keep the results of float16 operators in float32, on a target that computes in that."""
-    if machine.multiplies_halves or all(v.dtype != FLOAT16 for v in graph.producers):
+    """Keep the results of float16 operators in float32."""
+    if all(v.dtype != FLOAT16 for v in graph.producers):
         return graph
     twins: dict[Value, Value] = {}
+    multiplying = _contractions_with_operands(graph) if machine.multiplies_halves else set()
 
     def rewrite(node: Node) -> list[Node]:
         op = node.op
-        if not isinstance(op, Map | Reduce | Contract):
+        if node in multiplying or not isinstance(op, Map | Reduce | Contract):
             return [node]
         if isinstance(op, Map) and op.body.dtype == FLOAT16:
             return narrow_map(node, op.body)
@@ -41,7 +43,7 @@ def widen_halves(graph: Graph, machine: Machine) -> Graph:
         output, wide = node.output, _Widener(twins, node)(body)
         only_moves = not operands_of(body, "cast")
         halves = {access.source for access in body.loads if access.dtype == FLOAT16}
-        if only_moves and not (halves and halves <= twins.keys()):
+        if only_moves and (machine.multiplies_halves or not (halves and halves <= twins.keys())):
             return [node]  # as a cache of keys does, which is better not copied twice
         if output in graph.outputs:
             return [replace(node, op=Map(wide.cast(FLOAT16)))]
@@ -50,6 +52,18 @@ def widen_halves(graph: Graph, machine: Machine) -> Graph:
         return [Node(Map(wide), (twin,), node.origins), replace(node, op=Map(rounded))]
 
     return graph.rewritten(rewrite).pruned()
+
+
+def _contractions_with_operands(graph: Graph) -> set[Node]:
+    """Return the contractions, and the float32 maps that bring them their operands."""
+    found: set[Node] = set()
+    operands: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_wide_map = isinstance(node.op, Map) and node.output.dtype == FLOAT32
+        if isinstance(node.op, Contract) or (is_wide_map and node.output in operands):
+            found.add(node)
+            operands.update(node.inputs)
+    return found
 
 
 class _Widener:

@@ -60,6 +60,19 @@ def test_attention_is_one_kernel(kind, tokens, tolerance):
     assert traits == ([(True, False), (True, True)] if tokens == "n" else [(False, False)])
 
 
+def test_halves_are_not_rounded_between_maps():
+    model = parse("(float16[n] x, float16[n] big) => (y) { sum = Add(x, big) y = Sub(sum, big) }")
+    x, big = np.float16([0.25, -0.5]), np.float16([4096, 4096])
+    np.testing.assert_array_equal(onnxc.compile(model, TARGET)(x, big), x)
+
+
+def test_halves_are_rounded_for_tensor_cores():
+    text = "(float16[40, 32] x) => (y) { shares = Softmax(x) y = MatMul(shares, w) }"
+    model = parse(text, w=floats(32, 32).astype(np.float16))
+    check_on_device(model, {"x": floats(40, 32).astype(np.float16)}, tolerance=2e-3)
+    assert "mma(" in sources(model)[-1]
+
+
 def test_the_number_of_rows_picks_the_kernel():
     model = parse("(float[n, 36] x) => (float[n, 70] y) { y = MatMul(x, w) }", w=floats(36, 70))
     check_on_device(model, *({"x": floats(n, 36)} for n in (0, 1, 4, 5, 33, 20_001)))
