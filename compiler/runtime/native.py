@@ -13,7 +13,12 @@ import llvmlite.binding as llvm
 from onnxc.runtime import system
 
 _EXPORTS = ("invoke", "cancelled", "reserve", "trim", "parallel_for", "forget_workers")
-_NUMPY_TABLE = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+_NUMPY_TABLE = {
+    "PyArray_Type": 2,
+    "PyArray_NewFromDescr": 94,
+    "PyArray_EquivTypes": 182,
+    "PyArray_SetBaseObject": 282,
+}
 # llvmlite holds this during every call into LLVM. A child would inherit it held, and hang.
 _in_llvm = llvm.ffi.lib._lock._lock
 system.hold_during_fork(_in_llvm)

@@ -14,6 +14,7 @@
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
 @PyArray_Type = external global i8
+declare i8 @PyArray_EquivTypes(ptr, ptr)
 declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
 declare i32 @PyArray_SetBaseObject(ptr, ptr)
 declare ptr @PyCapsule_New(ptr, ptr, ptr)
@@ -141,7 +142,8 @@ inspect:
   store ptr %shape, ptr %shape.to
   %layout = and i32 %flags, 257 ; row-major and aligned
   %has_layout = icmp eq i32 %layout, 257
-  %has_dtype = icmp eq ptr %dtype, %wanted_dtype
+  %equivalence = call i8 @PyArray_EquivTypes(ptr %dtype, ptr %wanted_dtype) ; unpickling copies a dtype
+  %has_dtype = icmp ne i8 %equivalence, 0
   %has_rank = icmp eq i64 %rank, %wanted_rank
   %has_type = and i1 %has_dtype, %has_rank
   %is_exact = and i1 %has_type, %has_layout

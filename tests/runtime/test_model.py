@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -30,6 +31,12 @@ def test_ways_to_call(lookup):
         ("x", np.float32, ("n", 3)),
         ("at", np.int64, ("m",)),
     ]
+
+
+def test_unpickled_arrays_need_no_converting(lookup, monkeypatch):
+    x, at = pickle.loads(pickle.dumps((floats(4, 3), np.array([1]))))
+    monkeypatch.delattr("onnxc.runtime.model.converted")
+    assert_same(lookup(x, at), [x[at], x])
 
 
 def test_inputs_are_converted(lookup):
