@@ -33,9 +33,19 @@ class Access:
 
         def masked() -> None:
             name = f"llvm.masked.store.{mangled(self._kind)}.p0"
-            self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._mask)
+            self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._hidden_mask())
 
         self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
+
+    def _hidden_mask(self) -> Any:
+        """If LLVM sees that a narrowing store has one live lane, it stores that lane unnarrowed."""
+        vectors, builder = self._vectors, self._builder
+        if not vectors.arch.machine.has_masks or not isinstance(self._kind.element, ir.IntType):
+            return self._mask
+        word = ir.IntType(vectors.lanes)
+        bits = builder.zext(builder.bitcast(self._mask, word), I64)
+        hidden = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [bits], side_effect=False)
+        return builder.bitcast(builder.trunc(hidden, word), self._mask.type)
 
     def load_alternate(self, offset: Any) -> Any:
         """Load every other element, from two vectors that end with the last one needed."""

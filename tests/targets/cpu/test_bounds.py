@@ -103,3 +103,20 @@ def test_an_empty_batch():
     images = onnxc.compile(networks.convnet())(floats(0, 3, 8, 8))
     tokens = onnxc.compile(networks.encoder())(np.zeros((0, 4), np.int64), floats(0, 4))
     assert (images.shape, tokens.shape) == ((0, 10), (0, 4, 40))
+
+
+@pytest.mark.parametrize("narrow", [np.uint8, np.int16])
+def test_a_narrowing_store_of_one_lane_stays_in_its_row(narrow):
+    """Threads finish rows in any order, so what one writes past its last would stay there."""
+    text = f"""(float[n, 33] x) => ({np.dtype(narrow)}[n, 33] y) {{
+        normal = LayerNormalization(x, ones) y = QuantizeLinear(normal, scale, zero) }}"""
+    model = parse(text, 21, ones=np.ones(33, "f"), scale=np.float32(1), zero=narrow(17))
+    compiled = onnxc.compile(model, threads=8)
+    for _ in range(20):
+        assert (compiled(np.zeros((4096, 33), "f")) == 17).all()
+
+
+def test_a_product_that_vanishes_stays_zero():
+    x = np.tile(np.float32([1e-30, 1e10]), 256)
+    model = parse("(float[512] x) => (float y) { y = ReduceProd<keepdims=0>(x) }")
+    assert onnxc.compile(model)(x) == 0
