@@ -17,6 +17,9 @@ from onnxc.ir.values import Value
 
 _OPS_IN_A_NAME = 4
 
+# For a flat value: its scratch buffer, and which of the value's elements that starts with.
+Homes = dict[Value, tuple[Value, Size]]
+
 
 @dataclass(frozen=True)
 class Store:
@@ -100,6 +103,21 @@ class Nest:
         return replace(
             self, fold=self.fold.with_exprs(Rewriter(replaced=made)), riders=moved.stores
         )
+
+
+def relocated(nest: Nest, homes: Homes) -> Nest:
+    def moved(buffer: Value, offset: Size) -> tuple[Value, Size]:
+        home, start = homes.get(buffer, (buffer, 0))
+        return home, dims.recombined(offset - start)
+
+    def on_load(buffer: Value, at: Shape) -> Expr:
+        buffer, offset = moved(buffer, at[0])
+        return load(buffer, [offset])
+
+    nest = nest.rewritten(Rewriter(on_load=on_load))
+    return replace(
+        nest, stores=tuple(Store(*moved(s.buffer, s.offset), s.value) for s in nest.stores)
+    )
 
 
 def extent_of(loops: tuple[Index, ...]) -> Size:

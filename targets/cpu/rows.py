@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from onnxc.codegen.nests import Nest, Store, extent_of, nest_of
+from onnxc.codegen.nests import Homes, Nest, extent_of, nest_of, relocated
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
-from onnxc.ir.dims import Index, Shape, Size
-from onnxc.ir.expr import Expr, Rewriter, binding, load
+from onnxc.ir.dims import Index, Size
+from onnxc.ir.expr import Rewriter, binding
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, unravel
 from onnxc.ir.machine import Machine
@@ -26,9 +26,6 @@ from onnxc.targets.cpu.tiling import ProductWriter, block_size
 _TALLEST_BLOCK = 96
 _MOST_ABREAST = 8
 _FIRST_CACHE_BYTES = 16 << 10
-
-# For a flat value: its scratch buffer, and which of the value's elements that starts with.
-Homes = dict[Value, tuple[Value, Size]]
 
 
 def write_rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]:
@@ -45,7 +42,7 @@ def write_rows(source: Source, op: Fused, machine: Machine) -> tuple[Size, Size]
         )
         place = Index("place", op.rows)
         nests = (_at_row(source, node, op.rows, place.dim) for node in op.body)
-        moved = [_relocated(nest.rewritten(Rewriter({place: top + row})), homes) for nest in nests]
+        moved = [relocated(nest.rewritten(Rewriter({place: top + row})), homes) for nest in nests]
         return blocks, op.rows * _write_in_turn(source, moved, row, machine)
 
 
@@ -75,7 +72,7 @@ def write_blocks(source: Source, op: Fused, machine: Machine) -> tuple[Size, Siz
 
         def placed(node: Node, at: Size) -> Nest:
             nest = _at_row(source, node, op.rows, group * length + place.dim)
-            return _relocated(nest.rewritten(Rewriter({place: top + at})), homes)
+            return relocated(nest.rewritten(Rewriter({place: top + at})), homes)
 
         for run in runs:
             head = placed(run[0], row.dim)
@@ -162,21 +159,6 @@ def _at_row(source: Source, node: Node, rows: Size, row: Size) -> Nest:
     leading = shape[: row_axes(shape, rows)]
     return nest_of(node, source.flatten).fixing(
         binding(dims.indices(leading), unravel(row, leading))
-    )
-
-
-def _relocated(nest: Nest, homes: Homes) -> Nest:
-    def moved(buffer: Value, offset: Size) -> tuple[Value, Size]:
-        home, start = homes.get(buffer, (buffer, 0))
-        return home, dims.recombined(offset - start)
-
-    def on_load(buffer: Value, at: Shape) -> Expr:
-        buffer, offset = moved(buffer, at[0])
-        return load(buffer, [offset])
-
-    nest = nest.rewritten(Rewriter(on_load=on_load))
-    return replace(
-        nest, stores=tuple(Store(*moved(s.buffer, s.offset), s.value) for s in nest.stores)
     )
 
 

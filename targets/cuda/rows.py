@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from onnxc.codegen.nests import Nest, Store, extent_of, nest_of
+from onnxc.codegen.nests import Homes, Nest, extent_of, nest_of, relocated
 from onnxc.ir import dims
-from onnxc.ir.dims import Shape, Size, typical
-from onnxc.ir.expr import Expr, Rewriter, binding, load
+from onnxc.ir.dims import Size, typical
+from onnxc.ir.expr import binding
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import Flattener, loop_variables, unravel
 from onnxc.ir.patterns import members, row_axes, sharing_rows
@@ -30,8 +30,6 @@ _LOW_BAND, _HIGH_BAND, _COLUMNS, _PRODUCT_THREADS = 16, 32, 64, 128
 _SHORT_ROWS = 4
 _WORKING_BYTES = 15 << 10  # for a product's slabs or a reduction's totals, of 32 bits
 _LONGEST_DYNAMIC_ROW = 512  # room for more would leave fewer blocks running at once
-
-Homes = dict[Value, tuple[Value, Size]]  # where a tensor is kept, and from which of its elements
 
 
 class Rows:
@@ -101,7 +99,7 @@ class Rows:
         source.open_grid(self._threads, self._run, band)
         top = band * self._height
         homes = self._homes(source, shared, self._run * self._length + top)
-        for nest in (_rehoused(nest, homes) for nest in self._nests):
+        for nest in (relocated(nest, homes) for nest in self._nests):
             if product := self._as_product(nest):
                 tile = Tile(self._height, _COLUMNS, self._threads, product.shallowest)
                 count = dims.ceil_div(extent_of(product.columns), _COLUMNS)
@@ -135,17 +133,3 @@ class Rows:
             with source.below(*exists):
                 source.locate(loop_variables([self._row]), top + own)
                 write_together(source, nest.simplified(), team)
-
-
-def _rehoused(nest: Nest, homes: Homes) -> Nest:
-    def moved(buffer: Value, offset: Size) -> tuple[Value, Size]:
-        home, start = homes.get(buffer, (buffer, 0))
-        return home, dims.recombined(offset - start)
-
-    def on_load(buffer: Value, at: Shape) -> Expr:
-        buffer, offset = moved(buffer, at[0])
-        return load(buffer, [offset])
-
-    nest = nest.rewritten(Rewriter(on_load=on_load))
-    stores = (Store(*moved(store.buffer, store.offset), store.value) for store in nest.stores)
-    return replace(nest, stores=tuple(stores))
