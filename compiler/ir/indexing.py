@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from onnxc.ir import dims
@@ -160,10 +160,6 @@ class Loops:
                     groups = self._replacing([outer, inner], loop_variables([both]))
                     return self.substituted({outer: 0, inner: both}, groups).merged()
         return self
-
-    def reordered(self, group: int, order: Sequence[Index]) -> Loops:
-        groups = (*self.groups[:group], tuple(order), *self.groups[group + 1 :])
-        return replace(self, groups=groups)
 
 
 def _walks_as_one(size: Size, outer: Index, inner: Index) -> bool:

@@ -17,10 +17,6 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 
 
-def format_graph(graph: Graph) -> str:
-    return "\n".join(Printer().graph(graph)) + "\n"
-
-
 def short_type(dtype: DType) -> str:
     return re.sub(r"float|int", lambda word: word[0][0], dtype.name).replace("ui", "u")
 
