@@ -10,6 +10,7 @@ from itertools import permutations
 from onnxc.codegen.expressions import Emitter, Lanes
 from onnxc.codegen.nests import Nest, extent_of
 from onnxc.codegen.source import Source
+from onnxc.codegen.totals import Totals
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import FLOAT32, is_float
@@ -252,43 +253,19 @@ def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges
 
 def _accumulate(source: Source, nest: Nest, op: Reduce, plan: Plan, outer: Lanes | None) -> None:
     is_split = plan.along in nest.steps  # each lane then has a part of the same total
-    totals = _start(source, op, plan.lanes, "part" if is_split else "total")
+    totals = Totals(source, op, plan.lanes, "part" if is_split else "total")
     for lanes in _each_part(source, _innermost(nest.steps, plan), plan, {}, outer):
         emitter = Emitter(source, lanes)
         terms = emitter.values([*op.terms, *(rider.value for rider in nest.riders)])
-        _combine(source, op, totals, terms, lanes.mask if lanes and is_split else None)
+        totals.add(terms, mask=lanes.mask if lanes and is_split else None)
         emitter.store(nest.riders)
         if nest.running:
             Emitter(source, lanes).store(nest.stores)
     if is_split and (simple := _simple_ops(nest)):
-        for number, (name, parts, term) in enumerate(zip(simple, totals, op.terms)):
+        for number, (name, parts, term) in enumerate(zip(simple, totals.names, op.terms)):
             total = source.assign("total", f"fold_{name}({parts})")
             source.remember(accumulator(number, term.dtype), total)
     elif is_split:
-        partial, totals = totals, _start(source, op, 1, "total")
+        whole = Totals(source, op)
         with source.block(f"for part in range({plan.lanes})"):
-            _combine(source, op, totals, [f"pick({part}, part)" for part in partial], None)
-
-
-def _start(source: Source, op: Reduce, lanes: int, stem: str) -> list[str]:
-    totals = []
-    for number, text in enumerate(Emitter(source).values(op.identity)):
-        totals.append(source.assign(stem, f"spread({text}, {lanes})" if lanes > 1 else text))
-        source.remember(accumulator(number, op.identity[number].dtype), totals[-1])
-    return totals
-
-
-def _combine(
-    source: Source, op: Reduce, totals: list[str], terms: list[str], mask: str | None
-) -> None:
-    with source.scope():  # what is computed from the totals is stale once they change
-        for number, (term, text) in enumerate(zip(op.terms, terms)):
-            name = text if text.isidentifier() else source.assign("term", text)
-            source.remember(incoming(number, term.dtype), name)
-        updates = Emitter(source).values(op.combine)
-        if mask:
-            updates = [f"where({mask}, {new}, {old})" for new, old in zip(updates, totals)]
-        if len(totals) > 1:
-            updates = [source.assign("t", update) for update in updates]
-        for total, update in zip(totals, updates):
-            source.line(f"{total} = {update}")
+            whole.add([f"pick({part}, part)" for part in totals.names])

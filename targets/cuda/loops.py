@@ -21,7 +21,7 @@ from onnxc.ir.values import Value
 from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.lanes import ThreadEmitter, offsets_of, widened
 from onnxc.targets.cuda.source import BlockSource, parallelism, power_of_two
-from onnxc.targets.cuda.totals import Totals
+from onnxc.targets.cuda.totals import TeamTotals
 
 THREADS = 256
 BUSY_BLOCKS = 128  # about one for each multiprocessor of a large GPU
@@ -132,7 +132,7 @@ def _write_group(source: BlockSource, plan: Plan, thread: Size, group: Size, sha
     own_lanes = None if plan.runs_along else plan.lanes
     source.locate(nest.axes, point)
     if op := nest.reduction:
-        totals = Totals(source, op, plan.lanes.count if plan.lanes else 1)
+        totals = TeamTotals(source, op, plan.lanes.count if plan.lanes else 1)
         with source.below(*exists), ExitStack() as stack:
             _open_steps(source, stack, nest.steps, share.part * team + member, share.count * team)
             totals.add(ThreadEmitter(source, plan.lanes).values(op.terms))

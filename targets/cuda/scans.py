@@ -1,6 +1,7 @@
 """The schedule of a few long scans: a block for each, which takes one step per thread in turn."""
 
 from onnxc.codegen.nests import Nest, extent_of
+from onnxc.codegen.totals import Totals
 from onnxc.ir import dims
 from onnxc.ir.dims import typical
 from onnxc.ir.indexing import stride_along
@@ -8,7 +9,6 @@ from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.lanes import ThreadEmitter
 from onnxc.targets.cuda.loops import BUSY_BLOCKS, THREADS
 from onnxc.targets.cuda.source import BlockSource, parallelism, power_of_two
-from onnxc.targets.cuda.totals import Totals
 
 
 def needs_a_block(nest: Nest) -> bool:

@@ -16,7 +16,7 @@ from onnxc.ir.primitives import Reduce, Sort, accumulator, incoming
 from onnxc.ir.values import Value
 from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.source import BlockSource, power_of_two
-from onnxc.targets.cuda.totals import Totals
+from onnxc.targets.cuda.totals import TeamTotals
 
 _THREADS = 512
 _MOST_SELECTED = 32
@@ -72,7 +72,7 @@ def _select(
         source.remember(expr, source.assign("taken", text))
     rank = dims.index("rank", shape[-1])
     with source.loop(rank):
-        totals = Totals(source, Reduce((op.extent,), terms, last, combine))
+        totals = TeamTotals(source, Reduce((op.extent,), terms, last, combine))
         with source.in_turns("step", op.extent, source.thread, source.threads) as position:
             source.locate(loop_variables([step]), position)
             totals.add(Emitter(source).values(terms))
