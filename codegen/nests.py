@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Shape, Size
+from onnxc.ir.dtypes import is_float
 from onnxc.ir.expr import Apply, Expr, Rewriter, binding, load, subexpressions
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import Flattener, Loops, loop_variables, own_offset, reshaped
@@ -54,6 +55,17 @@ class Nest:
     @property
     def reduction(self) -> Reduce | None:
         return self.fold.as_reduce() if isinstance(self.fold, Contract) else self.fold
+
+    @property
+    def is_float_product(self) -> bool:
+        """Its parts could overflow and underflow, and then make a NaN between them."""
+        steps = self.reduction.combine if self.reduction else ()
+        return any(isinstance(x, Apply) and x.op == "mul" and is_float(x.dtype) for x in steps)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the steps of a point cannot be shared out and their totals joined."""
+        return self.running or self.is_float_product
 
     def rewritten(self, rewrite: Rewriter) -> Nest:
         stores = (

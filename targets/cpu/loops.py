@@ -13,7 +13,7 @@ from onnxc.codegen.source import Source
 from onnxc.codegen.totals import Totals
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
-from onnxc.ir.dtypes import FLOAT32, is_float
+from onnxc.ir.dtypes import FLOAT32
 from onnxc.ir.expr import Apply, Expr, Load, Rewriter, load, lookups_in, subexpressions
 from onnxc.ir.indexing import stride_along
 from onnxc.ir.machine import Machine
@@ -44,19 +44,12 @@ class Plan:
 
 
 def plan_nest(nest: Nest, machine: Machine) -> Plan:
-    candidates = (*nest.axes[::-1], *(() if _is_ordered(nest) else nest.steps[::-1]))
+    candidates = (*nest.axes[::-1], *(() if nest.is_ordered else nest.steps[::-1]))
     plans = [_plan(nest, along, machine) for along in (*candidates, None)]
     for along, across in permutations(() if nest.fold else nest.axes[::-1], 2):
         if _crosswise(nest, along, across):
             plans.append(_plan(nest, along, machine, across))
     return min(plans, key=lambda plan: plan.cycles)
-
-
-def _is_ordered(nest: Nest) -> bool:
-    """Parts of a product could overflow and underflow, and then make a NaN between them."""
-    steps = nest.reduction.combine if nest.reduction else ()
-    is_product = any(isinstance(x, Apply) and x.op == "mul" and is_float(x.dtype) for x in steps)
-    return nest.running or is_product
 
 
 def _crosswise(nest: Nest, along: Index, across: Index) -> list[Load]:

@@ -65,19 +65,19 @@ class Plan:
         steps = typical(extent_of(self.nest.steps)) // self.team
         blocks = -(-parallelism(extent_of(self.nest.axes)) // self.teams)
         wanted = min(2 * BUSY_BLOCKS // blocks, steps // _STEPS_PER_SHARE)
-        return wanted if wanted >= 4 and not self.nest.running else 1
+        return wanted if wanted >= 4 and not self.nest.is_ordered else 1
 
 
 def plan_nest(nest: Nest, block: int | None = None) -> Plan:
     """Plan for a whole grid, or for the given number of threads in one `block`."""
-    along = None if nest.running else _step_along_memory(nest)
+    along = None if nest.is_ordered else _step_along_memory(nest)
     if along:
         nest = replace(nest, steps=tuple(sorted(nest.steps, key=lambda step: step is along)))
     nest, lanes = widened(nest, along_steps=along is not None)
     points, steps = parallelism(extent_of(nest.axes)), typical(extent_of(nest.steps))
     threads = block or THREADS
     idle = (block or _BUSY_THREADS) // points
-    if nest.running or not nest.steps or (not along and steps <= _STEPS_AT_ONCE):
+    if nest.is_ordered or not nest.steps or (not along and steps <= _STEPS_AT_ONCE):
         team = 1
     elif along:
         team = power_of_two(min(steps, max(idle, WARP)), 1, threads)

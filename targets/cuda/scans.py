@@ -13,7 +13,7 @@ from onnxc.targets.cuda.source import BlockSource, parallelism, power_of_two
 
 def needs_a_block(nest: Nest) -> bool:
     """Otherwise a thread for each scan keeps the GPU busy, and reads memory in order."""
-    if not nest.running or typical(extent_of(nest.steps)) < WARP:
+    if not nest.running or nest.is_float_product or typical(extent_of(nest.steps)) < WARP:
         return False
     is_contiguous = stride_along(nest.stores[0].offset, nest.steps[0]) == 1
     return is_contiguous or parallelism(extent_of(nest.axes)) < BUSY_BLOCKS

@@ -230,3 +230,16 @@ def test_reduced_precision_rounds_as_on_the_cpu(precision):
     on_device, on_cpu = (onnxc.compile(model, t, precision=precision)(x) for t in (TARGET, "cpu"))
     assert_same([on_device], [on_cpu])
     assert ("mma(" in "".join(sources(model, precision=precision))) == (precision != "int4")
+
+
+@pytest.mark.parametrize("length", [512, 1 << 16])
+def test_a_product_that_vanishes_stays_zero(length):
+    x = np.tile(np.float32([1e-30, 1e10]), length // 2)
+    model = parse(f"(float[{length}] x) => (float y) {{ y = ReduceProd<keepdims=0>(x) }}")
+    assert onnxc.compile(model, TARGET)(x) == 0
+
+
+def test_a_running_product_that_vanishes_stays_zero():
+    x = np.repeat(np.float32([1e-30, 1e30]), 256)
+    model = parse("(float[512] x) => (float[512] y) { y = CumProd(x, axis) }", 26, axis=0)
+    np.testing.assert_array_equal(onnxc.compile(model, TARGET)(x), np.cumprod(x))
