@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,12 @@ def _open(
         model = load(source, threads)
         return known.provider_of(model._artifact.target), model, model._artifact.notes["model"]
 
-    from onnxc.ort.compiling import Recipe, compiled  # which the runtime alone does not have
+    if missing := [name for name in ("numba", "onnx") if not find_spec(name)]:
+        raise UnsupportedError(
+            f"compiling a model needs {' and '.join(missing)}, which this install lacks: install"
+            " onnxc with its dependencies, or give an artifact made by `onnxc compile`"
+        )
+    from onnxc.ort.compiling import Recipe, compiled
 
     def using(provider: str) -> tuple[str, Model, Mapping[str, Any]]:
         level = int(options.graph_optimization_level)

@@ -131,3 +131,10 @@ print(repr(float(onnxc.load("model.onnxc")(numpy.ones((2, 30))).sum())))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
     assert float(printed) == model(np.ones((2, 30))).sum()
+
+
+def test_the_runtime_alone_says_why_it_cannot_compile(monkeypatch):
+    model = networks.perceptron().SerializeToString()
+    monkeypatch.setitem(sys.modules, "numba", None)
+    with pytest.raises(onnxc.UnsupportedError, match=r"needs numba.*give an artifact"):
+        onnxc.InferenceSession(model)
