@@ -1,4 +1,6 @@
-"""onnx's node tests: all through the evaluator, and one for each operator compiled."""
+"""onnx's node tests: all through the evaluator, and up to three for each operator compiled."""
+
+from collections import defaultdict
 
 import pytest
 
@@ -24,6 +26,13 @@ def test_evaluated(chunk):
 
 @pytest.mark.parametrize("chunk", range(CHUNKS))
 def test_compiled(chunk):
-    single = (case for case in reversed(passing_cases()) if len(case.model.graph.node) == 1)
-    firsts = {case.model.graph.node[0].op_type: case for case in single}
-    assert_all_pass(list(firsts.values())[chunk::CHUNKS], "compiled")
+    by_operator = defaultdict(list)
+    for case in passing_cases():
+        if len(case.model.graph.node) == 1:
+            by_operator[case.model.graph.node[0].op_type].append(case)
+    chosen = [
+        cases[position]
+        for cases in by_operator.values()
+        for position in sorted({0, len(cases) // 2, len(cases) - 1})
+    ]
+    assert_all_pass(chosen[chunk::CHUNKS], "compiled")
