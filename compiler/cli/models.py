@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxc.cli import terminal
 from onnxc.cli.options import CompileFlags, require_distinct
@@ -59,7 +60,7 @@ def is_compiled(path: Path) -> bool:
     return is_artifact(path) or path.suffix == ".onnxc"
 
 
-def open_artifact(path: Path, flags: CompileFlags) -> Artifact:
+def _open_artifact(path: Path, flags: CompileFlags) -> Artifact:
     """Load an artifact that can run here. `--shape` can still choose the generated inputs."""
     from onnxc.runtime.model import load
 
@@ -68,16 +69,24 @@ def open_artifact(path: Path, flags: CompileFlags) -> Artifact:
     return load(path)._artifact
 
 
+def ready_to_run(
+    path: Path, flags: CompileFlags, inputs: Path | None
+) -> tuple[Artifact, Mapping[str, Any], Build | None]:
+    """Return the artifact of a model or an artifact, inputs for it, and the build if any."""
+    from onnxc.tools.feeds import feed_for_artifact
+
+    feed = read_inputs(inputs)
+    build, feed = (None, feed) if is_compiled(path) else build_for_inputs(path, flags, feed)
+    artifact = build.artifact if build else _open_artifact(path, flags)
+    if feed is None:
+        feed = announced(feed_for_artifact(artifact, flags.get("shapes")))
+    return artifact, feed, build
+
+
 def read_inputs(path: Path | None) -> Given:
     from onnxc.tools.arrays import read_arrays
 
     return None if path is None else read_arrays(path)
-
-
-def generated_inputs(artifact: Artifact, flags: CompileFlags) -> Feed:
-    from onnxc.tools.feeds import feed_for_artifact
-
-    return announced(feed_for_artifact(artifact, flags.get("shapes")))
 
 
 def announced(feed: Feed) -> Feed:

@@ -6,22 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import (
-    build_for_inputs,
-    generated_inputs,
-    is_compiled,
-    open_artifact,
-    read_inputs,
-    require_place,
-)
-from onnxc.cli.options import (
-    AsJson,
-    CompileFlags,
-    Inputs,
-    ModelFile,
-    Threads,
-    compiles,
-)
+from onnxc.cli.models import ready_to_run, require_place
+from onnxc.cli.options import AsJson, CompileFlags, Inputs, ModelFile, Threads, compiles
 from onnxc.tools.wording import counted, in_seconds, nodes_of
 
 
@@ -41,10 +27,7 @@ def command(
 
     if trace:
         require_place(trace, model, inputs)
-    feed = read_inputs(inputs)
-    build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
-    artifact = build.artifact if build else open_artifact(model, flags)
-    feed = generated_inputs(artifact, flags) if feed is None else feed
+    artifact, feed, build = ready_to_run(model, flags, inputs)
     result = profile(artifact, feed, threads, build)
     if trace:
         trace.write_text(json.dumps(result.chrome_trace()))

@@ -4,14 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from onnxc.cli import terminal
-from onnxc.cli.models import (
-    build_for_inputs,
-    generated_inputs,
-    is_compiled,
-    open_artifact,
-    read_inputs,
-    require_place,
-)
+from onnxc.cli.models import ready_to_run, require_place
 from onnxc.cli.options import CompileFlags, Inputs, ModelFile, Threads, compiles
 
 
@@ -34,11 +27,9 @@ def command(
 
     if output:
         require_place(output, model, inputs)
-    feed = read_inputs(inputs)
-    build, feed = (None, feed) if is_compiled(model) else build_for_inputs(model, flags, feed)
-    artifact = build.artifact if build else open_artifact(model, flags)
+    artifact, feed, _ = ready_to_run(model, flags, inputs)
     compiled = Model(artifact, threads)
-    outputs = compiled.run(None, generated_inputs(artifact, flags) if feed is None else feed)
+    outputs = compiled.run(None, feed)
     results = dict(flattened(zip((x.name for x in compiled.outputs), outputs)))
     rows = []
     for name, array in results.items():
