@@ -22,6 +22,7 @@ from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import Dot, PaddedLoad, as_dot, as_filled_load
 from onnxc.ir.polynomial import Atom, variables_of
 from onnxc.ir.primitives import Contract
+from onnxc.ir.values import Value
 from onnxc.targets.cpu.tiles import Tile
 
 _FEW_ROWS = 16
@@ -75,6 +76,16 @@ class Product:
     @property
     def depth(self) -> Size:
         return extent_of(self.steps)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(dims.typical(self.depth), 1) * self.dtype.itemsize
+
+    @property
+    def panels_stay(self) -> bool:
+        """Panels that stay in the cache can be passed over for every few rows."""
+        panel_bytes = self.row_bytes * dims.typical(self.column.extent)
+        return panel_bytes <= self.machine.cache_bytes // 2 and self.panel_in_place is not None
 
     @property
     def step(self) -> Size:
@@ -224,3 +235,27 @@ def _narrowed(product: Product, dot: Dot) -> Product:
     if not (steps := [*steps, *loop_variables([word])]):
         return product
     return replace(narrow, steps=tuple(steps), row_operand=left, panel_operand=right, member=member)
+
+
+@dataclass(frozen=True)
+class Block:
+    """`count` rows from `top`. No block has more than `most`."""
+
+    top: Size
+    count: Size
+    most: Size
+
+
+@dataclass(frozen=True)
+class TileCall:
+    """One tile's pass over `length` of the outermost step, from `start`. Its sums begin `at`."""
+
+    block: Block
+    tile: Size
+    tiles: Size
+    start: Size
+    length: Size
+    height: Size
+    width: Size
+    sums: Value
+    at: Size

@@ -15,9 +15,9 @@ from onnxc.codegen.kernel import THREADS
 from onnxc.codegen.nests import Nest, Store, extent_of
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
-from onnxc.ir.dims import Index, Size, typical
+from onnxc.ir.dims import Index, Size
 from onnxc.ir.dtypes import INT32, INT64
-from onnxc.ir.expr import Expr, Load, Rewriter, const, load, scalar
+from onnxc.ir.expr import Expr, Rewriter, const, load, scalar
 from onnxc.ir.indexing import loop_variables, ravel, stride_along
 from onnxc.ir.machine import TALLEST_TILE
 from onnxc.ir.patterns import PaddedLoad, as_filled_load
@@ -25,20 +25,12 @@ from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import accumulator
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import plan_nest, write_nest
-from onnxc.targets.cpu.products import Product
-from onnxc.targets.cpu.streaming import CACHE_LINE, MOST_STREAMED_ROWS, write_decoded, write_stream
+from onnxc.targets.cpu.prefetching import fetch_ahead
+from onnxc.targets.cpu.products import Block, Product, TileCall
+from onnxc.targets.cpu.streaming import MOST_STREAMED_ROWS, write_decoded, write_stream
 from onnxc.targets.cpu.tiles import tile_library
 
 _TASKS_PER_THREAD = 4
-
-
-@dataclass(frozen=True)
-class Block:
-    """`count` rows from `top`. No block has more than `most`."""
-
-    top: Size
-    count: Size
-    most: Size
 
 
 @dataclass(frozen=True)
@@ -66,11 +58,6 @@ class ProductWriter:
         self._dtype, self._height = product.dtype, product.tile.height
         self._rows = extent_of(product.rows)
         self._taps = product.steps if product.is_depthwise else product.steps[:-1]
-        self._row_bytes = max(typical(product.depth), 1) * self._dtype.itemsize
-        # Panels that stay in the cache can be passed over for every few rows.
-        panel_bytes = self._row_bytes * typical(product.column.extent)
-        is_small = panel_bytes <= self._machine.cache_bytes // 2
-        self._panels_stay = is_small and product.panel_in_place is not None
 
     @property
     def cycles(self) -> Size:
@@ -83,10 +70,10 @@ class ProductWriter:
         """Write the product, with one block and one panel in each task. Return their number."""
         source, product, height = self._source, self._product, self._height
         cache = self._machine.cache_bytes
-        if self._panels_stay:
-            tiles = max(min(cache // 64 // self._row_bytes // height, 8), 1)
+        if product.panels_stay:
+            tiles = max(min(cache // 64 // product.row_bytes // height, 8), 1)
         else:
-            tiles = min(max(cache // 2 // self._row_bytes // height, 32), 64)
+            tiles = min(max(cache // 2 // product.row_bytes // height, 32), 64)
         others = extent_of(product.batch) * product.panels
         size = block_size(self._rows, tiles * height, height, others)
         blocks = dims.ceil_div(self._rows, size)
@@ -177,7 +164,7 @@ class ProductWriter:
         sums, row = source.scratch("sums", self._dtype, product.width), dims.index("at", self._rows)
         with source.loop(row):
             write_stream(source, product, row, sums)
-            self._finish(_TileCall(Block(row, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
+            self._finish(TileCall(Block(row, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
 
     def _write_plainly(self, left: Size, width: Size) -> None:
         product, lane = self._product, dims.index("lane", width)
@@ -295,7 +282,7 @@ class ProductWriter:
             with source.loop(tile):
                 rows = source.let("height", dims.minimum(height, block.count - tile * height))
                 at = 0 if parts == 1 else tile * height * product.width
-                call = _TileCall(block, tile, tiles, start, length, rows, width, sums, at)
+                call = TileCall(block, tile, tiles, start, length, rows, width, sums, at)
                 self._multiply(call, operands, resume=part)
                 is_last = f"if {source.size(part)} == {parts - 1}"
                 with source.block(is_last) if parts > 1 else source.scope():
@@ -311,7 +298,7 @@ class ProductWriter:
         length = -(-extent // -(-panel_bytes // (self._machine.cache_bytes // 4)))
         return -(-extent // length), length
 
-    def _multiply(self, call: _TileCall, operands: _Operands, resume: Size) -> None:
+    def _multiply(self, call: TileCall, operands: _Operands, resume: Size) -> None:
         source, product, size = self._source, self._product, self._source.size
         outermost, all_taps = product.steps[0], extent_of(self._taps)
         first_tap: Size = 0
@@ -334,7 +321,7 @@ class ProductWriter:
         tile = tile if is_dense or product.is_depthwise else replace(tile, form="strided")
         source.libraries[tile_library(tile)] = None
         table_at = (call.tile * all_taps + first_tap) * TALLEST_TILE
-        ahead = self._prefetch(call, operands.panels, start, taps * depth)
+        ahead = fetch_ahead(source, product, call, operands.panels, start, taps * depth)
         groups = (
             [source.buffer(call.sums), *map(size, (call.at, call.height, call.width, resume))],
             [source.buffer(operands.table), *map(size, (table_at, taps, depth))],
@@ -347,46 +334,7 @@ class ProductWriter:
         source.line(f"              {others[0]}, {others[1]},")
         source.line(f"              {others[2]}, {others[3]})")
 
-    def _prefetch(self, call: _TileCall, panels: Value, start: Size, steps: Size) -> list[str]:
-        """Return where a tile fetches ahead, and how many bytes at each step.
-
-        That is its share of the next weights or, once those stay in the cache, of the next results.
-        """
-        source, product, size = self._source, self._product, self._source.size
-        originals, item = source.flatten.originals, product.panel_operand.dtype.itemsize
-        step_items = product.width * product.group
-        most = min(CACHE_LINE, step_items * item // 4)
-        choices = []
-        if (coded := product.coded_panel) is not None:
-            return self._next_codes(call, coded, steps)
-        if panels in originals and originals[panels].data is not None:
-            share = dims.minimum(dims.ceil_div(step_items, call.tiles), most // item)
-            at = start + steps * (step_items + call.tile * share)
-            choices.append([f"address({source.buffer(panels)}, {size(at)})", size(share * item)])
-        store = product.nest.stores[0]
-        if self._panels_stay and store.buffer in originals and product.rows:
-            following = product.at_row(call.block.top + call.block.most) | {product.column: 0}
-            at = dims.recombined(Rewriter(following).size(store.offset))
-            area = self._height * product.width
-            at += (product.panel * call.tiles + call.tile) * area
-            pace = dims.minimum(dims.ceil_div(area * store.buffer.dtype.itemsize, steps), most)
-            choices.append([f"address({source.buffer(store.buffer)}, {size(at)})", size(pace)])
-        if len(choices) == 2 and call.block.top != 0:
-            return [f"choose({size(call.block.top)}, {b}, {a})" for a, b in zip(*choices)]
-        return choices[-1] if choices else [f"address({source.buffer(call.sums)}, 0)", "0"]
-
-    def _next_codes(self, call: _TileCall, coded: Load, steps: Size) -> list[str]:
-        """While a decoded panel is used, fetch what the next one will be decoded from."""
-        source, product, item = self._source, self._product, coded.dtype.itemsize
-        first = Rewriter(dict.fromkeys((*product.steps, product.lane), 0)).size(coded.indices[0])
-        length = coded.source.size // (extent_of(product.batch) * product.panels)
-        pace = dims.ceil_div(length * item, product.depth * call.tiles)
-        done = call.start * extent_of(product.steps[1:]) * call.tiles + call.tile * steps
-        pace = dims.minimum(pace, CACHE_LINE // 4)
-        at = source.size(first + length + done * pace // item)
-        return [f"address({source.buffer(coded.source)}, {at})", source.size(pace)]
-
-    def _finish(self, call: _TileCall) -> None:
+    def _finish(self, call: TileCall) -> None:
         """Apply the epilogue to the tile's sums."""
         product = self._product
         row, lane = dims.index("row", call.height), dims.index("lane", call.width)
@@ -395,18 +343,3 @@ class ProductWriter:
         total = load(call.sums, [call.at + row * product.width + lane])
         rewrite = Rewriter(place, replaced={accumulator(0, self._dtype): total})
         self._write([row, lane], replace(product.nest, fold=None).rewritten(rewrite).stores)
-
-
-@dataclass(frozen=True)
-class _TileCall:
-    """One tile's pass over `length` of the outermost step, from `start`. Its sums begin `at`."""
-
-    block: Block
-    tile: Size
-    tiles: Size
-    start: Size
-    length: Size
-    height: Size
-    width: Size
-    sums: Value
-    at: Size
