@@ -65,6 +65,9 @@ class Compiler:
 def _machine(arch: Arch, optimize: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if arch.machine.family == "x86_64":
+        # That pass aborts on a copy whose load began as a masked one, and so has no known size.
+        llvm.set_option("onnxc", "--x86-disable-avoid-SFB")
     features = [f"+{feature}" for feature in arch.features]
     if "avx512f" in arch.features:
         features.append("-prefer-256-bit")

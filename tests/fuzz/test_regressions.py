@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from compiling import check
+from compiling import ARCHS, check
 from support import floats, parse
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "filter": floats(1, 20, 3, 3)}
@@ -44,3 +44,12 @@ CASES = {
 def test_regression(name, opt_level):
     text, feeds = CASES[name]
     check(parse(text, **NUMBERS), *feeds, opt_level=opt_level)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_padded_copy_whose_last_vector_is_all_padding(arch):
+    text = """(float[12, C, H, 6] x, float[C] scale) => (y) {
+        n = BatchNormalization(x, scale, scale, scale, scale)
+        y = MaxPool<kernel_shape = [2, 3], pads = [0, 2, 1, 2], strides = [2, 1]>(n)
+    }"""
+    check(parse(text), {"x": floats(12, 2, 5, 6), "scale": abs(floats(2))}, arch=arch)
