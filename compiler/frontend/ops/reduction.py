@@ -29,7 +29,7 @@ def _on_floats(reduction: Reduction) -> Reduction:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": lambda x, axes, keep: x.sum(axes, keepdims=keep),
-    "ReduceMean": lambda x, axes, keep: x.mean(axes, keepdims=keep),
+    "ReduceMean": _on_floats(lambda x, axes, keep: x.mean(axes, keepdims=keep)),
     "ReduceMax": lambda x, axes, keep: x.max(axes, keepdims=keep),
     "ReduceMin": lambda x, axes, keep: x.reduced("min", axes, keepdims=keep),
     "ReduceProd": lambda x, axes, keep: x.reduced("mul", axes, keepdims=keep),

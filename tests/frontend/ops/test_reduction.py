@@ -22,6 +22,11 @@ def test_integers(kind):
     check(f"Reduce{kind}", (floats(3, 4) * 9).astype("int32"), fixed([1]))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_mean_of_integers_does_not_overflow(dtype):
+    check("ReduceMean", np.full((2, 4), np.iinfo(dtype).max // 2 + 1, dtype), fixed([1]))
+
+
 def test_log_sum_exp_does_not_overflow():
     x = np.array([[1000, 1000], [-np.inf, -np.inf], [np.inf, 0], [-np.inf, 3]], "f")
     check("ReduceLogSumExp", x, fixed([1]), keepdims=0, expected=[np.logaddexp(*x.T)])
