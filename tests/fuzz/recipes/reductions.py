@@ -1,14 +1,28 @@
 """Reductions, scans and selections."""
 
-from fuzz.graphs import BOOL, FLOATS, I8, I64, smallest
+import numpy as np
+
+from fuzz.graphs import BOOL, FLOATS, I8, I64, RefusedError, smallest
 from fuzz.recipes.book import ANY, AXES, NUMBERS, WIDE, flag, recipe
 
 
-@recipe("ReduceL1 ReduceL2 ReduceLogSumExp ReduceProd ReduceSumSquare")
+@recipe("ReduceL1 ReduceL2 ReduceLogSumExp ReduceSumSquare")
 @recipe("ReduceMean", 2)
 def _reduce_floats(g, add):
     x = g.pick(FLOATS, AXES, empty=False)
     add(x, g.ints(g.axes(x)), keepdims=flag(g))
+
+
+@recipe("ReduceProd")
+def _product(g, add):
+    """Whether a part of a product overflows depends on the order, which ONNX leaves open."""
+    x = g.pick(FLOATS, AXES, empty=False)
+    axes = g.axes(x)
+    for array, *_ in x.runs:
+        exponents = np.log2(np.fmax(np.abs(array), 1), dtype=float).sum(tuple(axes))
+        if np.any(exponents >= np.finfo(np.result_type(array, "f")).maxexp):
+            raise RefusedError
+    add(x, g.ints(axes), keepdims=flag(g))
 
 
 @recipe("ReduceLogSum")
