@@ -24,7 +24,9 @@ class Access:
 
         def masked() -> Any:
             name, zero = f"llvm.masked.load.{mangled(self._kind)}.p0", self._kind(None)
-            return self._vectors.call(name, self._kind, start, _ALIGNMENT, self._mask, zero)
+            return self._vectors.call(
+                name, self._kind, start, _ALIGNMENT, self._instruction_mask(), zero
+            )
 
         return self._by_mask(lambda: self._builder.load(start, align=1), masked, is_free=True)
 
@@ -33,19 +35,36 @@ class Access:
 
         def masked() -> None:
             name = f"llvm.masked.store.{mangled(self._kind)}.p0"
-            self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._hidden_mask())
+            self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._store_mask())
 
         self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
 
-    def _hidden_mask(self) -> Any:
+    def _store_mask(self) -> Any:
         """If LLVM sees that a narrowing store has one live lane, it stores that lane unnarrowed."""
         vectors, builder = self._vectors, self._builder
         if not vectors.arch.machine.has_masks or not isinstance(self._kind.element, ir.IntType):
-            return self._mask
+            return self._instruction_mask()
         word = ir.IntType(vectors.lanes)
-        bits = builder.zext(builder.bitcast(self._mask, word), I64)
-        hidden = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [bits], side_effect=False)
+        hidden = self._hidden(builder.zext(builder.bitcast(self._mask, word), I64))
         return builder.bitcast(builder.trunc(hidden, word), self._mask.type)
+
+    def _instruction_mask(self) -> Any:
+        """For AVX2, LLVM can take lanes that it knows to be off for lanes that are on."""
+        vectors, builder, element = self._vectors, self._builder, self._kind.element
+        word = {I32: I32, ir.FloatType(): I32, I64: I64, ir.DoubleType(): I64}.get(element)
+        if vectors.arch.machine.has_masks or "avx2" not in vectors.arch.features or word is None:
+            return self._mask
+        nothing = vectors.spread(self._hidden(word(0)))
+        signs = builder.xor(builder.sext(self._mask, vectors.of(word)), nothing)
+        return builder.icmp_signed("<", signs, signs.type(None))
+
+    def _hidden(self, integer: Any) -> Any:
+        """Return the integer, as one that the optimizer knows nothing of."""
+        kind = ir.FunctionType(integer.type, [integer.type])
+        hidden = self._builder.asm(kind, "", "=r,0", [integer], side_effect=False)
+        hidden.attributes.add("readnone")
+        hidden.attributes.add("nounwind")
+        return hidden
 
     def load_alternate(self, offset: Any) -> Any:
         """Load every other element, from two vectors that end with the last one needed."""
