@@ -21,7 +21,8 @@ from onnxc.ir.primitives import Reduce, accumulator, incoming
 from onnxc.ir.scalar_ops import TRANSCENDENTAL
 
 _TASK_ELEMENTS = 2048  # enough that finding a task's indices costs nothing
-_MOST_OPERATIONS_TO_REPEAT = 24  # beside more, masks cost little, and compiling twice costs much
+# Beside more, compiling twice costs much, and a mask little unless it spans many registers.
+_MOST_OPERATIONS_TO_REPEAT = 24
 
 Ranges = Mapping[Index, tuple[Size, Size]]
 
@@ -100,7 +101,8 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
     else:
         cycles += (work[1] + sum(map(cost, outer)) + 2 * scattered) * waste / steps
     has_tail = along.extent % lanes != 0 and extent >= 2 * lanes
-    splits_tail = has_tail and not across and sum(work) <= _MOST_OPERATIONS_TO_REPEAT
+    is_worth_repeating = sum(work) <= _MOST_OPERATIONS_TO_REPEAT or lanes > 2 * native
+    splits_tail = has_tail and not across and is_worth_repeating
     return Plan(along, lanes, max(round(cycles), 1), across, splits_tail)
 
 

@@ -10,7 +10,7 @@ from onnxc.frontend.ops.operands import shaped
 from onnxc.frontend.ops.reduction import position_of
 from onnxc.frontend.registry import operator
 from onnxc.ir import dims
-from onnxc.ir.arithmetic import erf, exp, larger, smaller, tanh, where
+from onnxc.ir.arithmetic import erf, exp, floor, larger, smaller, tanh, where
 from onnxc.ir.builder import current
 from onnxc.ir.dims import Shape
 from onnxc.ir.expr import Expr
@@ -167,8 +167,8 @@ def log_softmax(x: Tensor, *, axis: int) -> Tensor:
     peak = x.max(axis, keepdims=True)
 
     def terms(i: Shape, k: Shape) -> tuple[Expr, Expr]:
-        shifted = x[*i[:axis], *k, *i[axis + 1 :]] - peak[i]
-        return where(shifted.equals(0), 0, exp(shifted)), shifted.equals(0).cast(x.dtype)
+        weight = exp(x[*i[:axis], *k, *i[axis + 1 :]] - peak[i])
+        return weight - floor(weight), floor(weight)
 
     others, peaks = reduce_tuples(
         peak.shape, [x.shape[axis]], terms, (0, 0), lambda a, b: (a[0] + b[0], a[1] + b[1])
