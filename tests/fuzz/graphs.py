@@ -225,7 +225,9 @@ class Graph:
             scale = max(_largest(run[0]), *operands, 1e-3)  # the operands may have cancelled
             if not exact and value.dtype in FLOATS and run[1].shape == run[2].shape:
                 nudge = self._data.choice([-1, 1], run[1].shape) * _NUDGE[value.dtype] * scale
-                run[1:] = [np.asarray(x, value.dtype) for x in (run[1] + nudge, run[2] - nudge)]
+                # A sum that cancels may come out as exactly zero, which casts and tests can tell.
+                up = np.where(np.abs(run[1]) < np.abs(nudge), 0, run[1] + nudge)
+                run[1:] = [np.asarray(x, value.dtype) for x in (up, run[2] - nudge)]
             if _straying(run) > _MOST_STRAYING * max(_largest(run[0]), 0.1):
                 raise RefusedError
 
