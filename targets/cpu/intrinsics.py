@@ -267,14 +267,14 @@ def _transpose(site: Site) -> None:
 
 @intrinsic(
     "multiply_tile",
-    lambda name, sums, table, rows, panel, ahead: (
+    lambda name, sums, table, rows, panel, ahead, marks=None: (
         types.none if isinstance(name, types.StringLiteral) else None
     ),
 )
 def _multiply_tile(site: Site) -> None:
     """The arguments come in tuples, and `tiles` says what they are."""
     builder, words = site.builder, []
-    for group in site.arguments[1:]:
+    for group in (x for x, k in zip(site.arguments, site.kinds) if isinstance(k, types.BaseTuple)):
         parts = [builder.extract_value(group, position) for position in range(len(group.type))]
         if parts[0].type.is_pointer:  # a buffer and an offset
             parts[:2] = [builder.bitcast(builder.gep(parts[0], parts[1:2]), I8.as_pointer())]

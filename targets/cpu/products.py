@@ -182,9 +182,8 @@ class Product:
     @cached_property
     def tile(self) -> Tile:
         """The tile for dense operands."""
-        stored = self.row_operand.dtype
-        lanes = self.machine.lanes(self.dtype)
-        tile = Tile.fitted(self.machine, stored, self.dtype, self.width // lanes)
+        vectors = self.width // self.machine.lanes(self.dtype)
+        tile = Tile(self.machine, self.row_operand.dtype, self.dtype, vectors)
         if self.is_depthwise:
             return replace(tile, form="depthwise" if self.fills_vectors else "depthwise_masked")
         return tile

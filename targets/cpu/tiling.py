@@ -16,7 +16,7 @@ from onnxc.codegen.nests import Nest, Store, extent_of
 from onnxc.codegen.source import Source
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size
-from onnxc.ir.dtypes import INT32, INT64
+from onnxc.ir.dtypes import INT32, INT64, UINT8
 from onnxc.ir.expr import Expr, Rewriter, const, load, scalar
 from onnxc.ir.indexing import loop_variables, ravel, stride_along
 from onnxc.ir.machine import TALLEST_TILE
@@ -24,11 +24,12 @@ from onnxc.ir.patterns import PaddedLoad, as_filled_load
 from onnxc.ir.polynomial import Atom
 from onnxc.ir.primitives import accumulator
 from onnxc.ir.values import Value
+from onnxc.targets.cpu.large_pairs import marks_bytes
 from onnxc.targets.cpu.loops import plan_nest, write_nest
 from onnxc.targets.cpu.prefetching import fetch_ahead
 from onnxc.targets.cpu.products import Block, Product, TileCall
 from onnxc.targets.cpu.streaming import MOST_STREAMED_ROWS, write_decoded, write_stream
-from onnxc.targets.cpu.tiles import tile_library
+from onnxc.targets.cpu.tile_loops import tile_library
 
 _TASKS_PER_THREAD = 4
 
@@ -70,7 +71,7 @@ class ProductWriter:
         """Write the product, with one block and one panel in each task. Return their number."""
         source, product, height = self._source, self._product, self._height
         cache = self._machine.cache_bytes
-        if product.panels_stay:
+        if product.panels_stay and not product.tile.has_marks:  # each block marks its panel anew
             tiles = max(min(cache // 64 // product.row_bytes // height, 8), 1)
         else:
             tiles = min(max(cache // 2 // product.row_bytes // height, 32), 64)
@@ -322,17 +323,20 @@ class ProductWriter:
         source.libraries[tile_library(tile)] = None
         table_at = (call.tile * all_taps + first_tap) * TALLEST_TILE
         ahead = fetch_ahead(source, product, call, operands.panels, start, taps * depth)
-        groups = (
+        groups = [
             [source.buffer(call.sums), *map(size, (call.at, call.height, call.width, resume))],
             [source.buffer(operands.table), *map(size, (table_at, taps, depth))],
             [size(skipped * item), size(row_step)],
             [source.buffer(operands.panels), size(start), size(panel_step)],
             ahead,
-        )
+        ]
+        if tile.has_marks:
+            marks = source.scratch("marks", UINT8, marks_bytes(tile, product.depth))
+            groups.append([source.buffer(marks), "0", size(call.tile)])
         first, *others = (f"({', '.join(group)})" for group in groups)
         source.line(f'multiply_tile("{tile.name}", {first},')
         source.line(f"              {others[0]}, {others[1]},")
-        source.line(f"              {others[2]}, {others[3]})")
+        source.line(f"              {', '.join(others[2:])})")
 
     def _finish(self, call: TileCall) -> None:
         """Apply the epilogue to the tile's sums."""

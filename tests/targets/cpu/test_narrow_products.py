@@ -6,6 +6,8 @@ import pytest
 
 import onnxc
 from onnxc.pipeline import Options, build
+from onnxc.runtime.system import host_features
+from onnxc.targets.cpu.arch import find_arch
 
 from compiling import ARCHS
 from single_node import codes, fixed, node_model
@@ -89,6 +91,31 @@ def test_byte_convolutions(name, arch):
     [y] = onnxc.compile(model, arch=arch, threads=2).run(None, feed)
     expected = convolved(centered(x, x_zero), centered(w, w_zero), **attributes)
     np.testing.assert_array_equal(y, expected)
+
+
+def rarely_large(*shape):
+    """Return weights of which a few neighbours in the second axis just saturate, or just do not."""
+    random = np.random.default_rng(0)
+    pairs = random.integers(-64, 65, (*shape[:1], shape[1] // 2, *shape[2:], 2))
+    edges = np.array([(64, 64), (64, 65), (-64, -65), (-128, 0), (-128, -1), (127, 2), (127, -128)])
+    chosen = random.random(pairs.shape[:-1]) < 0.02
+    pairs[chosen] = random.choice(edges, chosen.sum())
+    return np.moveaxis(pairs, -1, 2).reshape(shape).astype(np.int8)
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("shape", [(100, 40, 3, 3), (72, 600, 3, 3), (40, 8200, 1, 1)])
+def test_a_few_large_pairs_are_exact_without_vnni(shape, arch):
+    if not host_features() >= set(find_arch(arch).features):
+        pytest.skip(f"this CPU cannot run {arch}")
+    w, pads = rarely_large(*shape), [shape[2] // 2] * 4
+    text = f"(uint8[1, {shape[1]}, h, 1] x) => (y) {{ y = ConvInteger<pads={pads}>(x, w) }}"
+    compiled = onnxc.compile(parse(text, w=w), arch=arch, threads=2)
+    for rows in 2, 3, 7, 9, 40:
+        x = codes(np.uint8, 1, shape[1], rows, 1)
+        x[x > 100] = 255
+        expected = convolved(centered(x, 0), centered(w, 0), pads=pads)
+        np.testing.assert_array_equal(compiled(x), expected)
 
 
 def bfloats(*shape):
