@@ -15,7 +15,6 @@ from onnxc.ir.patterns import (
     PaddedLoad,
     as_dot,
     as_filled_load,
-    as_padded_load,
     is_weight,
     loads_of,
     unwidened,
@@ -24,9 +23,9 @@ from onnxc.ir.polynomial import as_atom, variables_of
 from onnxc.ir.primitives import Contract, Map, Reduce
 from onnxc.ir.values import Value
 from onnxc.passes.inline_maps import inlined
+from onnxc.passes.planes import has_narrow_groups, is_small_depthwise, stands_alone
 
 _SHORTEST_DEPTH = 16  # below this, moving from tap to tap costs more than the arithmetic
-_MOST_TAPS_IN_PLANES = 9  # more would wait for each other there, in a single sum
 
 
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:
@@ -41,9 +40,12 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
 
     def rewrite(node: Node) -> list[Node]:
         # A restorer does none of its origins' work, so its readers do not inherit them.
+        stated = node
         node, before = replace(inlined(node, restorers), origins=node.origins), list[Node]()
         if isinstance(node.op, Contract) and is_weight(node.op.right):
-            if _suits_planes(node, machine):
+            if has_narrow_groups(stated, machine):
+                return [stated]
+            if is_small_depthwise(node, machine) or stands_alone(node, graph, machine):
                 return [node]
             node = _with_whole_words(_with_ordered_steps(node), machine)
             before, node = _with_dense_rows(node, conversions)
@@ -59,18 +61,6 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
         return [*before, permuted, *after]
 
     return graph.rewritten(rewrite).pruned()
-
-
-def _suits_planes(node: Node, machine: Machine) -> bool:
-    """A depthwise convolution whose input has long lines is not worth two conversions."""
-    left, right = node.op.exprs()
-    axes, padded = loop_variables(dims.indices(node.output.shape)), as_padded_load(left)
-    if padded is None or not axes or not left.variables.issuperset(axes):
-        return False
-    is_long = typical(axes[-1].extent) >= machine.lanes(left.dtype)
-    is_dense = stride_along(offset_of(padded.access), axes[-1]) in (1, 2)
-    is_small = typical(dims.product(node.op.sizes())) <= _MOST_TAPS_IN_PLANES
-    return is_long and is_dense and is_small and axes[-1] not in right.variables
 
 
 def _changes_memory(order: Sequence[int], shape: Shape) -> bool:
