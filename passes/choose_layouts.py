@@ -29,7 +29,7 @@ _SHORTEST_DEPTH = 16  # below this, moving from tap to tap costs more than the a
 
 
 def choose_layouts(graph: Graph, machine: Machine) -> Graph:
-    """Put the channels of convolutions last, and let the nodes around them follow."""
+    """Put the channels of most convolutions last, and let the nodes around them follow."""
     restorers: dict[Value, Node] = {}
     conversions: dict[tuple[Expr, Shape], Value] = {}
 
@@ -39,12 +39,12 @@ def choose_layouts(graph: Graph, machine: Machine) -> Graph:
         return is_copy or node.output in graph.outputs
 
     def rewrite(node: Node) -> list[Node]:
-        # A restorer does none of its origins' work, so its readers do not inherit them.
         stated = node
+        # A restorer does none of its origins' work, so its readers do not inherit them.
         node, before = replace(inlined(node, restorers), origins=node.origins), list[Node]()
         if isinstance(node.op, Contract) and is_weight(node.op.right):
             if has_narrow_groups(stated, machine):
-                return [stated]
+                return [stated]  # its windows must come from planes, so the restorer stays
             if is_small_depthwise(node, machine) or stands_alone(node, graph, machine):
                 return [node]
             node = _with_whole_words(_with_ordered_steps(node), machine)

@@ -8,13 +8,18 @@ from __future__ import annotations
 from onnxc.ir import dims
 from onnxc.ir.dims import Index, Size, typical
 from onnxc.ir.dtypes import is_float
+from onnxc.ir.expr import Load
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.indexing import loop_variables, offset_of, stride_along
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import as_padded_load
+from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Map
+from onnxc.ir.values import Value
 
 _MOST_DEPTHWISE_TAPS = 9  # more would wait for each other, in a single sum
+_DEEPEST_COPIED_WINDOW = 40  # beyond this, Winograd's method could save more
+_PANEL_VECTORS = 4
 
 
 def is_small_depthwise(node: Node, machine: Machine) -> bool:
@@ -35,13 +40,26 @@ def has_narrow_groups(node: Node, machine: Machine) -> bool:
 
 def stands_alone(node: Node, graph: Graph, machine: Machine) -> bool:
     """Copying its windows moves less than converting its input, and its result straight back."""
-    readers = graph.readers(node.output)
-    is_last = all(isinstance(x.op, Map) and x.output in graph.outputs for x in readers)
-    if not is_last or not _can_tile(node, machine) or _line_stride(node, machine) not in (1, 2):
+    left, right = node.op.exprs()
+    if not _can_tile(node, machine) or _line_stride(node, machine) not in (1, 2):
         return False
-    left = node.op.exprs()[0]
+    if not isinstance(line := _axes(node)[-1].extent, int):  # its lines might be of one pixel
+        return False
+    if not isinstance(right, Load) or typical(right.source.nbytes) > machine.cache_bytes // 4:
+        return False  # every few pixels would fetch or decode all the weights
     windows = typical(dims.product(a.extent for a in _axes(node) if a in left.variables))
-    return windows * _depth(node) <= typical(left.loads[0].source.size + node.output.size)
+    copied, given = windows * _depth(node), typical(left.loads[0].source.size)
+    fills_panels = line >= _PANEL_VECTORS * machine.lanes(left.dtype)
+    is_cheap = copied <= given or (fills_panels and _depth(node) <= _DEEPEST_COPIED_WINDOW)
+    is_last = all(_returns_lines(x, node.output, graph) for x in graph.readers(node.output))
+    return is_last and is_cheap and copied <= given + typical(node.output.size)
+
+
+def _returns_lines(reader: Node, planes: Value, graph: Graph) -> bool:
+    if not isinstance(reader.op, Map) or reader.output not in graph.outputs:
+        return False
+    lines = (access.indices[-1] for access in reader.op.body.loads if access.source is planes)
+    return not variables_of(*lines).isdisjoint(_axes(reader)[-1:])
 
 
 def _axes(node: Node) -> list[Index]:

@@ -42,7 +42,7 @@ class Machine:
         # A last panel of one vector would spend more time on loads than on arithmetic.
         return (widest - 1 if vectors % widest == 1 and widest > 2 else widest) * lanes
 
-    def tile_height(self, width: int, dtype: DType) -> int:
-        """Return how many rows fit, beside one row of the panel and one broadcast."""
+    def tile_height(self, width: int, dtype: DType, temporaries: int = 0) -> int:
+        """Return how many rows fit beside one row of the panel, a broadcast and temporaries."""
         vectors = width // self.lanes(dtype)
-        return min((self.registers - 1 - vectors) // vectors, TALLEST_TILE)
+        return min((self.registers - 1 - vectors - temporaries) // vectors, TALLEST_TILE)

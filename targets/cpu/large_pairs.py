@@ -1,8 +1,9 @@
 """Exact products of bytes on x86 without VNNI, by the fast instruction that saturates.
 
-`pmaddubsw` adds two products in 16 bits. Whatever the unsigned bytes are, that is exact if the two
-signed ones add up to at most 128 in size, as most neighbouring weights do. A vector of the panel
-with a larger pair is marked. A tile multiplies only its even bytes, and then adds the odd ones.
+`pmaddubsw` adds two products in 16 bits. One product always fits, and so do two of opposite signs.
+So it is exact for any unsigned bytes if the signed ones have |a + b| <= 128, as most neighbouring
+weights do. A vector of the panel with a larger pair is marked. A tile multiplies only its even
+bytes, and then adds the odd ones.
 
 The marks are records, with a mask and an entry for each vector of a panel's row. The nth record has
 the masks of step n, and each vector's nth marked step. The number of steps ends those entries.

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxc.ir.dtypes import UINT8, DType
-from onnxc.ir.machine import TALLEST_TILE, Machine
+from onnxc.ir.machine import Machine
 from onnxc.ir.printer import short_type
 
 PREFIX = "onnxc_tile_"
@@ -59,10 +59,8 @@ class Tile:
 
     @property
     def height(self) -> int:
-        """As many rows as fit beside one row of the panel, a broadcast, and any temporaries."""
         temporaries = 0 if self.is_native else 2 if self.has_marks else self.vectors + 3
-        spare = self.machine.registers - self.vectors - 1 - temporaries
-        return min(spare // self.vectors, TALLEST_TILE)
+        return self.machine.tile_height(self.vectors * self.lanes, self.dtype, temporaries)
 
     @property
     def lanes(self) -> int:

@@ -4,9 +4,9 @@ from compiling import ARCHS, check, steps
 from support import floats, parse
 
 
-def lone(weights, attributes="strides=[1, 1]", size="32, 32"):
+def lone(weights, attributes="strides=[1, 1]", size="32, 128", ending="Relu"):
     text = f"""(float[n, {weights[1]}, {size}] x) => (y) {{
-        c = Conv<{attributes}>(x, w) y = Relu(c) }}"""
+        c = Conv<{attributes}>(x, w) y = {ending}(c) }}"""
     return parse(text, w=floats(*weights))
 
 
@@ -29,9 +29,27 @@ def test_a_lone_convolution_is_not_converted_there_and_back(kind):
     assert len(steps(lone(*kind))) == 1
 
 
-def test_deep_windows_and_short_lines_still_put_the_channels_last():
-    assert len(steps(lone((20, 24, 5, 5)))) > 1
-    assert len(steps(lone(*POINTWISE, size="7, 7"))) > 1
+@pytest.mark.parametrize(
+    "model",
+    [
+        lone((256, 16, 3, 3), "pads=[1, 1, 1, 1]"),
+        lone((512, 512, 1, 1)),
+        lone(*POINTWISE, size="7, 7"),
+        lone(*STEM, size="34, 34"),
+        lone(*POINTWISE, size="h, w"),
+        lone(*POINTWISE, ending="Transpose<perm=[0, 2, 3, 1]>"),
+    ],
+    ids=[
+        "deep windows",
+        "large weights",
+        "short lines",
+        "narrow windows",
+        "unknown lines",
+        "channels returned last",
+    ],
+)
+def test_other_lone_convolutions_put_their_channels_last(model):
+    assert "%x[i0, i3, " in steps(model)[0]
 
 
 @pytest.mark.parametrize(
@@ -44,11 +62,12 @@ def test_narrow_groups_keep_their_planes_where_masks_are_free(width, arch, keeps
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize(
-    ("model", "channels"),
-    [(lone(*POINTWISE, size="h, w"), 24), (lone(*STEM, size="h, w"), 3), (grouped(4, "h, w"), 8)],
-    ids=["pointwise", "stem", "grouped"],
-)
-def test_planes_of_any_size(model, channels, arch):
+@pytest.mark.parametrize("kind", [POINTWISE, STEM])
+def test_lone_convolutions_whose_lines_fill_no_panel(kind, arch):
+    feeds = ({"x": floats(n, kind[0][1], h, 133)} for n, h in [(1, 1), (2, 5)])
+    check(lone(*kind, size="h, 133"), *feeds, arch=arch, threads=2)
+
+
+def test_narrow_groups_of_any_size():
     sizes = (1, 1, 1), (2, 3, 17), (1, 5, 130)
-    check(model, *({"x": floats(n, channels, h, w)} for n, h, w in sizes), arch=arch, threads=2)
+    check(grouped(4, "h, w"), *({"x": floats(n, 8, h, w)} for n, h, w in sizes), threads=2)
