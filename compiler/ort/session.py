@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -179,13 +178,22 @@ def _open(
     if isinstance(source, Path) and (is_artifact(source) or source.suffix == ".onnxc"):
         model = load(source, threads)
         return known.provider_of(model._artifact.target), model, model._artifact.notes["model"]
-
-    if missing := [name for name in ("numba", "onnx") if not find_spec(name)]:
+    try:
+        return _compiled_for_first(source, options, providers, threads)
+    except ModuleNotFoundError as error:
         raise UnsupportedError(
-            f"compiling a model needs {' and '.join(missing)}, which this install lacks: install"
-            " onnxc with its dependencies, or give an artifact made by `onnxc compile`"
-        )
-    from onnxc.ort.compiling import Recipe, compiled
+            f"compiling a model needs {error.name}, which this install lacks: install onnxc with"
+            " its dependencies, or give an artifact made by `onnxc compile`"
+        ) from error
+
+
+def _compiled_for_first(
+    source: Path | bytes,
+    options: SessionOptions,
+    providers: Sequence[known.Provider] | None,
+    threads: int,
+) -> tuple[str, Model, Mapping[str, Any]]:
+    from onnxc.ort.compiling import Recipe, compiled  # which the runtime alone cannot import
 
     def using(provider: str) -> tuple[str, Model, Mapping[str, Any]]:
         level = int(options.graph_optimization_level)
@@ -198,7 +206,7 @@ def _open(
             known.require_usable(name)
             return using(name)
         except (TargetError, UnsupportedError) as error:
-            warnings.warn(f"passing over {name}: {error}", stacklevel=3)
+            warnings.warn(f"passing over {name}: {error}", stacklevel=4)
     return using(known.CPU)
 
 

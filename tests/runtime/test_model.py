@@ -133,8 +133,16 @@ print(repr(float(onnxc.load("model.onnxc")(numpy.ones((2, 30))).sum())))
     assert float(printed) == model(np.ones((2, 30))).sum()
 
 
-def test_the_runtime_alone_says_why_it_cannot_compile(monkeypatch):
-    model = networks.perceptron().SerializeToString()
-    monkeypatch.setitem(sys.modules, "numba", None)
-    with pytest.raises(onnxc.UnsupportedError, match=r"needs numba.*give an artifact"):
-        onnxc.InferenceSession(model)
+def test_the_runtime_alone_says_why_it_cannot_compile(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(networks.perceptron().SerializeToString())
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["numba", "onnx", "networkx", "platformdirs"]))
+import onnxc
+try:
+    onnxc.InferenceSession("model.onnx")
+except onnxc.UnsupportedError as error:
+    print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert "which this install lacks" in printed and "give an artifact" in printed
