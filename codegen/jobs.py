@@ -7,8 +7,8 @@ finds the later ones there. So it never waits for a helper, and loses nothing if
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -19,43 +19,71 @@ Job = Callable[[], bytes]
 
 _JOBS_PER_HELPER = 8  # starting one takes as long as about four
 _MOST_HELPERS = 7
+# The jobs come in a file, since writing to a pipe may block. The end of stdin says they are there.
 _HELPER = """
-import pickle, sys
-sys.path[:] = pickle.load(sys.stdin.buffer)
-for job in pickle.load(sys.stdin.buffer):
-    job()
+import gc, importlib, pickle, sys
+gc.set_threshold(100_000)
+orders, module, *sys.path = sys.argv[1:]
+importlib.import_module(module)
+sys.stdin.read()
+with open(int(orders), "rb") as file:
+    for job in pickle.load(file):
+        job()
 """
 
 
-def results_of(jobs: Sequence[Job], cache: Cache) -> Generator[bytes, None, None]:
-    """The jobs must be picklable, and keep what they make in `cache`."""
-    with ExitStack() as stack:
-        has_started = False
+class Helpers(ExitStack):
+    """The processes of one compile, which end with it. Each imports `module` while it waits."""
+
+    def __init__(self, cache: Cache, module: str) -> None:
+        super().__init__()
+        self._cache, self._module = cache, module
+        self._waiting: list[Callable[[Sequence[Job]], None]] = []
+
+    def expect(self, jobs: int) -> None:
+        """Start as many as these jobs would pay for."""
+        with suppress(OSError):
+            for _ in range(len(self._waiting), _helper_count(jobs)):
+                self._waiting.append(self._started())
+
+    def results_of(self, jobs: Sequence[Job]) -> Iterator[bytes]:
+        """The jobs must be picklable, and keep what they make in the cache."""
+        is_shared = False
         for number, job in enumerate(jobs):
+            if not is_shared and (self._waiting or self._cache.misses):
+                is_shared = True
+                self._share(jobs[:number:-1])
             yield job()
-            if cache.misses and not has_started:
-                has_started, rest = True, jobs[:number:-1]
-                count = _helper_count(len(rest))
-                with suppress(OSError):
-                    for first in range(count):
-                        stack.enter_context(_helper(rest[first::count]))
+
+    def _share(self, jobs: Sequence[Job]) -> None:
+        self.expect(len(jobs))
+        with suppress(OSError):
+            for first, assign in enumerate(self._waiting):
+                assign(jobs[first :: len(self._waiting)])
+
+    def _started(self) -> Callable[[Sequence[Job]], None]:
+        orders = self.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115 - it is closed
+        arguments = [str(orders.fileno()), self._module, *map(str, sys.path)]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _HELPER, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[orders.fileno()],
+        )
+        self.enter_context(process)
+        self.callback(process.kill)
+
+        def assign(jobs: Sequence[Job]) -> None:
+            assert process.stdin
+            orders.write(pickle.dumps(jobs))
+            orders.seek(0)
+            process.stdin.close()
+
+        return assign
 
 
 def _helper_count(jobs: int) -> int:
-    if not Path(sys.executable or "").name.startswith("python"):  # it is embedded in a program
-        return 0
+    if jobs < _JOBS_PER_HELPER or not Path(sys.executable or "").name.startswith("python"):
+        return 0  # under another name, Python is embedded in a program
     return min(default_threads() - 1, jobs // _JOBS_PER_HELPER, _MOST_HELPERS)
-
-
-@contextmanager
-def _helper(jobs: Sequence[Job]) -> Iterator[None]:
-    with TemporaryFile() as orders:
-        orders.write(pickle.dumps(sys.path) + pickle.dumps(jobs))
-        orders.seek(0)
-        command, nowhere = [sys.executable, "-P", "-c", _HELPER], subprocess.DEVNULL
-        process = subprocess.Popen(command, stdin=orders, stdout=nowhere, stderr=nowhere)
-    try:
-        yield
-    finally:
-        process.kill()
-        process.wait()

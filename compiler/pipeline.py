@@ -1,12 +1,10 @@
 """From an ONNX model to an artifact: import, run the passes, generate code."""
 
-import gc
 import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +15,9 @@ import onnx
 import onnxc
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.host import HostProgram
-from onnxc.codegen.jobs import Job, results_of
+from onnxc.codegen.jobs import Helpers, Job
 from onnxc.codegen.kernel import Function
+from onnxc.collector import collecting_rarely
 from onnxc.dumps import Dump
 from onnxc.errors import TargetError
 from onnxc.frontend.examples import example_sizes
@@ -45,13 +44,12 @@ from onnxc.targets.cpu.target import CpuTarget
 from onnxc.targets.cuda import arch as cuda
 from onnxc.targets.cuda.target import CudaTarget
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
-
 Target = CpuTarget | CudaTarget
 
 Progress = Callable[[str, int, int], None]  # what is being done, and how much of how much is done
 Watcher = Callable[[Imported, "Stage"], None]  # sees each stage before the next is made
 
+_NODES_PER_JOB, _USUAL_JOBS = 12, 24  # a guess: deep models repeat their kernels
 _SMALLEST_WEIGHT = 256  # a shorter default is a setting, which costs little to leave open
 _log = logging.getLogger("onnxc")
 _log.addHandler(logging.NullHandler())
@@ -97,6 +95,7 @@ def compile(
     return compile_model(source, options, threads)
 
 
+@collecting_rarely()
 def compile_model(
     source: Source, options: "Options", threads: int | None, progress: Progress = lambda *_: None
 ) -> Model:
@@ -116,6 +115,7 @@ def _names(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
+@collecting_rarely()
 def _variant(
     model: onnx.ModelProto,
     options: "Options",
@@ -180,23 +180,7 @@ class Build:
     precision: Precision | None
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Python's collector would spend a sixth of a compile on walking over the growing IR."""
-    usual = gc.get_threshold()
-    if (
-        not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS
-    ):  # the user, or another thread, has seen to it
-        yield
-        return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_collecting_rarely()
+@collecting_rarely()
 def build(
     source: Source,
     options: Options,
@@ -210,11 +194,6 @@ def build(
     start = time.perf_counter()
     dump = None if options.dump_dir is None else Dump(options.dump_dir)
     model = read_model(source)
-    imported = import_model(model, options.shapes, options.constants, options.extra_outputs)
-    _warn_of_open_weights(imported)
-    feeds = options.calibration or ()
-    precision = read_precision(model, imported, options.precision, options.keep_float, feeds)
-    passes = with_precision(passes, precision)
     stages: list[Stage] = []
 
     def reach(name: str, graph: Graph, start: float) -> None:
@@ -223,19 +202,25 @@ def build(
             dump.graph(name, graph)
         watch(imported, stages[-1])
 
-    reach("import", imported.graph, start)
-    for entry in passes:
-        progress(entry.name, len(stages), len(passes) + 1)
-        start = time.perf_counter()
-        reach(entry.name, entry(stages[-1].graph, target.arch.machine), start)
+    with Helpers(cache, target.bridge) as helpers:
+        helpers.expect(min(len(model.graph.node) // _NODES_PER_JOB, _USUAL_JOBS))
+        imported = import_model(model, options.shapes, options.constants, options.extra_outputs)
+        _warn_of_open_weights(imported)
+        feeds = options.calibration or ()
+        precision = read_precision(model, imported, options.precision, options.keep_float, feeds)
+        passes = with_precision(passes, precision)
+        reach("import", imported.graph, start)
+        for entry in passes:
+            progress(entry.name, len(stages), len(passes) + 1)
+            start = time.perf_counter()
+            reach(entry.name, entry(stages[-1].graph, target.arch.machine), start)
 
-    progress("kernels", 0, 1)
-    shapes = [entry.shape for entry in imported.inputs]
-    program = target.program(stages[-1].graph, shapes)
-    if dump:
-        dump.memory_plan(stages[-1].graph)
-        _dump_code(dump, program, target)
-    objects = _objects(target.jobs(program), cache, progress)
+        progress("kernels", 0, 1)
+        program = target.program(stages[-1].graph, [entry.shape for entry in imported.inputs])
+        if dump:
+            dump.memory_plan(stages[-1].graph)
+            _dump_code(dump, program, target)
+        objects = _objects(target.jobs(program), helpers, progress)
     notes = _notes(model, imported, stages[-1].graph)
     artifact = _artifact(imported, target, program, objects, notes)
     return Build(imported, stages, target.arch, program, artifact, cache.misses, precision)
@@ -281,12 +266,11 @@ def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[s
     }
 
 
-def _objects(jobs: Sequence[Job], cache: Cache, progress: Progress) -> list[bytes]:
+def _objects(jobs: Sequence[Job], helpers: Helpers, progress: Progress) -> list[bytes]:
     objects: list[bytes] = []
-    with closing(results_of(jobs, cache)) as results:
-        for result in results:
-            objects.append(result)
-            progress("kernels", len(objects), len(jobs))
+    for result in helpers.results_of(jobs):
+        objects.append(result)
+        progress("kernels", len(objects), len(jobs))
     return objects
 
 

@@ -19,7 +19,7 @@ from onnxc.ir.values import Value
 
 _MOST_DEPTHWISE_TAPS = 9  # more would wait for each other, in a single sum
 _DEEPEST_COPIED_WINDOW = 40  # beyond this, Winograd's method could save more
-_PANEL_VECTORS = 4
+_SHORTEST_COPIED_LINE = 4  # vectors; tuned, and the same on every machine
 
 
 def is_small_depthwise(node: Node, machine: Machine) -> bool:
@@ -49,8 +49,8 @@ def stands_alone(node: Node, graph: Graph, machine: Machine) -> bool:
         return False  # every few pixels would fetch or decode all the weights
     windows = typical(dims.product(a.extent for a in _axes(node) if a in left.variables))
     copied, given = windows * _depth(node), typical(left.loads[0].source.size)
-    fills_panels = line >= _PANEL_VECTORS * machine.lanes(left.dtype)
-    is_cheap = copied <= given or (fills_panels and _depth(node) <= _DEEPEST_COPIED_WINDOW)
+    is_long = line >= _SHORTEST_COPIED_LINE * machine.lanes(left.dtype)
+    is_cheap = copied <= given or (is_long and _depth(node) <= _DEEPEST_COPIED_WINDOW)
     is_last = all(_returns_lines(x, node.output, graph) for x in graph.readers(node.output))
     return is_last and is_cheap and copied <= given + typical(node.output.size)
 

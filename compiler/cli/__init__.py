@@ -4,6 +4,8 @@ Those modules import the compiler inside `command`, so that `--help` and running
 not wait for it.
 """
 
+import atexit
+import gc
 import logging
 import re
 import sys
@@ -34,6 +36,7 @@ MISTAKE = 2  # the exit status, as for a wrong flag; 1 means that results differ
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    atexit.register(gc.freeze)  # or Python would take every module and graph apart
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in COMMANDS:

@@ -1,5 +1,6 @@
 """Element types. They are NumPy's, with the narrow ones from `ml_dtypes`, one per byte."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -20,14 +21,17 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 
+@cache  # NumPy works out a name anew each time, in Python
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
+@cache
 def is_integer(dtype: DType) -> bool:
     return "int" in dtype.name
 
 
+@cache
 def is_signed(dtype: DType) -> bool:
     return dtype.name.startswith("int")
 

@@ -47,18 +47,19 @@ class Atom:
 class Dim:
     """A sum of integer multiples of products of atoms."""
 
-    __slots__ = ("__weakref__", "high", "low", "terms", "variables")
+    __slots__ = ("__weakref__", "_atoms", "high", "low", "terms", "variables")
     __array_ufunc__ = None  # so that NumPy integers defer to the reflected operators
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.variables: frozenset[Atom] = frozenset().union(*(a.variables for a in self.atoms()))
+        self._atoms = tuple({atom: None for monomial, _ in terms for atom in monomial})
+        self.variables: frozenset[Atom] = frozenset().union(*(a.variables for a in self._atoms))
         intervals = [_term_bounds(monomial, factor) for monomial, factor in terms]
         self.low: Bound = sum(low for low, _ in intervals)
         self.high: Bound = sum(high for _, high in intervals)
 
     def atoms(self) -> Iterator[Atom]:
-        return iter(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+        return iter(self._atoms)
 
     def __add__(self, other: Size) -> Size:
         return _add(self, _checked(other)) if _is_size(other) else NotImplemented

@@ -62,6 +62,17 @@ class _Target(cpu.CPUContext):  # type: ignore[misc]
         """Numba would link in its allocator."""
 
 
+class _Lowering(lowering.Lower):  # type: ignore[misc]
+    def lower_binop(self, result: Any, expression: Any, operator: Any) -> Any:
+        """Numba would search for the signature again, past the typing context's memory."""
+        kinds, context = self.fndesc.calltypes[expression].args, self.context
+        function = context.typing_context.resolve_value_type(operator)
+        signature = context.typing_context.resolve_function_type(function, kinds, {})
+        operands = tuple(map(self._cast_var, (expression.lhs, expression.rhs), kinds))
+        value = context.get_function(function, signature)(self.builder, operands)
+        return context.cast(self.builder, value, signature.return_type, result)
+
+
 class _Collector(codegen.JITCodeLibrary):  # type: ignore[misc]
     def add_ir_module(self, module: Any) -> None:
         self.text = str(module)
@@ -103,7 +114,7 @@ def _body(function: Any, arguments: tuple[Any, ...]) -> str:
     )
     library = _Collector(target.codegen(), identity.func_name)
     with target.push_code_library(library):
-        lowering.Lower(target, library, description, blocks).lower()
+        _Lowering(target, library, description, blocks).lower()
     return library.text.replace(description.mangled_name, "body")
 
 

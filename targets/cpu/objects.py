@@ -14,6 +14,7 @@ from onnxc.codegen.kernel import Function
 from onnxc.ir import narrow
 from onnxc.targets.cpu.arch import Arch
 
+BRIDGE = "onnxc.targets.cpu.numba_bridge"
 _llvm = threading.Lock()  # modules of one context cannot be worked on at once
 
 
@@ -31,7 +32,7 @@ class Compiler:
 
     def lowered(self, function: Function) -> str:
         # Importing Numba takes longer than a whole compile from the cache.
-        return str(import_module("onnxc.targets.cpu.numba_bridge").lower(function, self.arch))
+        return str(import_module(BRIDGE).lower(function, self.arch))
 
     def listings(self, source: str) -> tuple[str, str]:
         """Return the optimized LLVM IR of a module, and its assembly."""

@@ -10,12 +10,12 @@ from onnxc.codegen.reuse import reusing
 from onnxc.ir.dims import Shape
 from onnxc.ir.graph import Graph
 from onnxc.targets.cpu.arch import find_arch, without_unused_extensions
-from onnxc.targets.cpu.objects import Compiler
+from onnxc.targets.cpu.objects import BRIDGE, Compiler
 from onnxc.targets.cpu.schedule import schedule
 
 
 class CpuTarget:
-    name = "cpu"
+    name, bridge = "cpu", BRIDGE
 
     def __init__(self, arch: str | None, cache: Cache) -> None:
         self.arch = self.host_arch = find_arch(arch)

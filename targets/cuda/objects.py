@@ -14,6 +14,7 @@ from onnxc.targets.cuda.emulation import for_emulator
 from onnxc.targets.cuda.linking import for_gpu
 from onnxc.targets.cuda.source import BlockFunction
 
+BRIDGE = "onnxc.targets.cuda.numba_bridge"
 _PACKAGES = "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"
 _BACK_END = (
     "emulation",
@@ -78,7 +79,7 @@ def assemble(ptx: bytes, capability: int) -> tuple[bytes, str]:
 
 def _bridge() -> Any:
     """Importing Numba takes longer than a whole compile from the cache."""
-    return import_module("onnxc.targets.cuda.numba_bridge")
+    return import_module(BRIDGE)
 
 
 @cache

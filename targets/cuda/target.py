@@ -13,7 +13,7 @@ from onnxc.runtime.cuda.device import EMULATOR, PTX, KernelInfo
 from onnxc.targets.cuda.arch import find_arch
 from onnxc.targets.cuda.host import DeviceProgram
 from onnxc.targets.cuda.linking import for_gpu
-from onnxc.targets.cuda.objects import Compiler, assemble
+from onnxc.targets.cuda.objects import BRIDGE, Compiler, assemble
 from onnxc.targets.cuda.schedule import schedule
 from onnxc.targets.cuda.source import BlockFunction
 
@@ -23,6 +23,8 @@ class CudaTarget:
 
     In that order, processes that take neighbouring jobs do not lower the same kernel at once.
     """
+
+    bridge = BRIDGE
 
     def __init__(self, name: str, arch: str | None, cache: Cache) -> None:
         self.name, self.arch = name, find_arch(name, arch)
