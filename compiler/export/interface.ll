@@ -29,11 +29,18 @@ declare i32 @pthread_atfork(ptr, ptr, ptr)
 declare i32 @pthread_once(ptr, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @snprintf(ptr, i64, ptr, ...)
+declare i64 @syscall(i64, ...)
 declare ptr @__errno_location()
 declare i32 @__sched_cpucount(i64, ptr)
 
 define ptr @${name}_open(ptr %path, i32 %threads) {
 entry:
+  br i1 $needs_amx, label %ask, label %map
+ask:
+  %answer = call i64 (i64, ...) @syscall($amx_request)
+  %has_amx = icmp eq i64 %answer, 0
+  br i1 %has_amx, label %map, label %fail
+map:
   %weights = call ptr @map_weights(ptr %path)
   %has_weights = icmp ne ptr %weights, null
   br i1 %has_weights, label %allocate, label %fail

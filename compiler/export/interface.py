@@ -7,7 +7,7 @@ from string import Template
 
 from onnxc.codegen.cache import Cache
 from onnxc.export.elf import Linker
-from onnxc.runtime import abi, native
+from onnxc.runtime import abi, native, system
 from onnxc.runtime.artifact import Artifact
 from onnxc.targets.cpu.arch import find_arch
 from onnxc.targets.cpu.objects import Compiler
@@ -52,6 +52,8 @@ def _interface(artifact: Artifact, name: str, tag: bytes) -> str:
         slots=artifact.slots,
         weights_size=artifact.weights.size,
         file_size=artifact.weights.size + len(tag),
+        needs_amx=int(not set(artifact.features).isdisjoint(system.AMX_FEATURES)),
+        amx_request=", ".join(f"i64 {word}" for word in system.AMX_REQUEST),
         version=abi.SERVICES_VERSION,
         most_threads=abi.MOST_THREADS,
         wrong_shape=abi.Status.WRONG_SHAPE.value,

@@ -13,8 +13,9 @@ class Machine:
     """`cache_bytes` is what one core can count on. `has_masks` means that masking is free.
 
     Kernels rely on every tensor starting at a multiple of `alignment` bytes.
-    `dot_types` name the narrow types that have a dot-product instruction. A machine that
-    `tiles_blocks` can take a block of rows through several contractions in one kernel.
+    `dot_types` name the narrow types that have a dot-product instruction, and `matrix_types` those
+    that have one for whole matrices. A machine that `tiles_blocks` can take a block of rows through
+    several contractions in one kernel.
     """
 
     vector_bytes: int
@@ -24,6 +25,7 @@ class Machine:
     alignment: int = 1
     family: str = ""
     dot_types: tuple[str, ...] = ()
+    matrix_types: tuple[str, ...] = ()
     tiles_blocks: bool = False
     tiles_attention: bool = False  # the same, but only for contractions without weights
     multiplies_halves: bool = False  # float16 is more than a storage type

@@ -1,5 +1,6 @@
 """Everything that depends on the operating system or the processor."""
 
+import ctypes
 import errno
 import math
 import mmap
@@ -17,6 +18,8 @@ import numpy as np
 from onnxc.runtime.tensors import Array
 
 DRAFT_PATTERN = ".onnxc-*.tmp"  # what a process leaves if it is killed in `replace_file`
+AMX_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
+AMX_REQUEST = (158, 0x1023, 18)  # Linux's arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _HUGE_PAGE = 2 << 20
 _KEPT_BYTES = 16 << 20
 
@@ -33,10 +36,18 @@ def platform_of(triple: str) -> str:
 
 @cache
 def host_features() -> frozenset[str]:
+    """Return the features that this process may use."""
     try:
-        return frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
+        found = frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
     except RuntimeError:  # LLVM cannot ask every system
         return frozenset()
+    return found if found.isdisjoint(AMX_FEATURES) or _gets_amx() else found - set(AMX_FEATURES)
+
+
+def _gets_amx() -> bool:
+    """Linux kills a process that uses AMX without asking. Threads and forks share the answer."""
+    is_linux = host_platform() == "x86_64-linux"
+    return is_linux and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
 
 
 def spin_hint(triple: str) -> str:

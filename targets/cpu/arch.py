@@ -13,7 +13,7 @@ _V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _DOT_TYPES = {"vnni": "uint8", "bf16": "bfloat16"}
-_INSTRUCTIONS = {"vnni": "vpdpbusd", "bf16": "dpbf16ps"}
+_INSTRUCTIONS = {"vnni": "vpdpbusd", "bf16": ".dpbf16ps", "amx": "ldtilecfg"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _Level:
     family: str
     cpu: str
     features: tuple[str, ...]
-    extensions: dict[str, str]
+    extensions: dict[str, tuple[str, ...]]
     machine: Machine
     examples: str
 
@@ -33,7 +33,7 @@ _LEVELS = {
         "x86_64",
         "x86-64-v4",
         _V4,
-        {"vnni": "avx512vnni", "bf16": "avx512bf16"},
+        {"vnni": ("avx512vnni",), "bf16": ("avx512bf16",), "amx": system.AMX_FEATURES},
         Machine(vector_bytes=64, registers=32, has_masks=True, cache_bytes=1 << 20),
         "x86-64 CPUs with AVX-512 (Intel Xeon since Skylake, AMD since Zen 4)",
     ),
@@ -41,7 +41,7 @@ _LEVELS = {
         "x86_64",
         "x86-64-v3",
         _V3,
-        {"vnni": "avxvnni"},
+        {"vnni": ("avxvnni",)},
         Machine(vector_bytes=32, registers=16, has_masks=False, cache_bytes=1 << 19),
         "x86-64 CPUs with AVX2 (Intel since Haswell, AMD since Zen)",
     ),
@@ -83,16 +83,18 @@ def find_arch(name: str | None) -> Arch:
     if level is None or not level.extensions.keys() >= set(extensions):
         known = (key + "".join(f"[+{e}]" for e in x.extensions) for key, x in _LEVELS.items())
         raise TargetError(f"unknown arch {name!r}: choose from {', '.join(known)}")
-    extensions = [extension for extension in level.extensions if extension in extensions]
+    has_amx = "amx" in extensions  # its tiles leave their edges to the other extensions
+    extensions = [e for e in level.extensions if has_amx or e in extensions]
     host = llvm.get_process_triple()
     is_host_family = system.platform_of(host).startswith(level.family)
-    dot_types = tuple(_DOT_TYPES[extension] for extension in extensions)
+    dot_types = tuple(_DOT_TYPES[e] for e in extensions if e in _DOT_TYPES)
+    machine = replace(level.machine, dot_types=dot_types, matrix_types=dot_types if has_amx else ())
     return Arch(
         "+".join([base, *extensions]),
         host if is_host_family else f"{level.family}-unknown-linux-gnu",
         level.cpu,
-        (*level.features, *(level.extensions[extension] for extension in extensions)),
-        replace(level.machine, family=level.family, dot_types=dot_types, tiles_blocks=True),
+        (*level.features, *(feature for e in extensions for feature in level.extensions[e])),
+        replace(machine, family=level.family, tiles_blocks=True),
         level.examples + (f" that have {' and '.join(extensions).upper()}" if extensions else ""),
     )
 
@@ -109,6 +111,6 @@ def _host_name() -> str:
     for name, level in _LEVELS.items():
         if system.host_platform().startswith(level.family) and features >= set(level.features):
             return "+".join(
-                [name, *(e for e, needs in level.extensions.items() if needs in features)]
+                [name, *(e for e, needs in level.extensions.items() if features >= set(needs))]
             )
     raise TargetError(f"this {system.host_platform()} CPU is not supported: give another arch")

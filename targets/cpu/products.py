@@ -23,7 +23,8 @@ from onnxc.ir.patterns import Dot, PaddedLoad, as_dot, as_filled_load
 from onnxc.ir.polynomial import Atom, variables_of
 from onnxc.ir.primitives import Contract
 from onnxc.ir.values import Value
-from onnxc.targets.cpu.tiles import Tile
+from onnxc.targets.cpu import amx
+from onnxc.targets.cpu.tiles import MATRIX_SIDE, Tile
 
 _FEW_ROWS = 16
 
@@ -156,7 +157,8 @@ class Product:
         if strides != [strides[-1] * extent_of(steps[n + 1 :]) for n in range(len(steps))]:
             return None
         is_dense = strides[-1] == self.width * self.group
-        if not (is_dense or self.is_depthwise or dims.at_most(extent_of(self.rows), _FEW_ROWS)):
+        is_brief = dims.at_most(extent_of(self.rows), _FEW_ROWS) and not self.uses_amx
+        if not (is_dense or self.is_depthwise or is_brief):
             return None  # far-apart rows of a panel would crowd a few sets of the cache
         is_inside = self.fills_vectors or dims.in_range(offset, access.source.size)
         return cast(Load, self.at_member(access, 0)) if is_inside else None
@@ -170,10 +172,25 @@ class Product:
         if any(test.variables & {inner, self.member} for test in padded.conditions):
             return None
         stride = stride_along(padded.access.indices[0], inner)
+        if self.uses_amx:
+            is_matrix = len(self.rows) == len(self.steps) == 1 and not padded.conditions
+            is_even = _is_fixed(stride_along(padded.access.indices[0], self.rows[0]))
+            return padded if is_matrix and is_even and stride == self.group else None
         if padded.conditions or self.is_depthwise:
             return padded if stride == self.group else None
-        is_fixed = stride is not None and all(isinstance(v, Symbol) for v in variables_of(stride))
-        return padded if is_fixed else None
+        return padded if _is_fixed(stride) else None
+
+    @cached_property
+    def uses_amx(self) -> bool:
+        if self.is_depthwise or self.row_operand.dtype.name not in self.machine.matrix_types:
+            return False
+        is_short = dims.at_most(extent_of(self.rows), amx.FEWEST_ROWS - 1)
+        return not (is_short or dims.at_most(self.depth, MATRIX_SIDE - 1))
+
+    @property
+    def taps(self) -> tuple[Index, ...]:
+        """The steps for which each row has an address of its own. The others run along it."""
+        return () if self.uses_amx else self.steps if self.is_depthwise else self.steps[:-1]
 
     @property
     def inner_loop(self) -> Index:
@@ -186,7 +203,11 @@ class Product:
         tile = Tile(self.machine, self.row_operand.dtype, self.dtype, vectors)
         if self.is_depthwise:
             return replace(tile, form="depthwise" if self.fills_vectors else "depthwise_masked")
-        return tile
+        return replace(tile, form="amx") if self.uses_amx else tile
+
+
+def _is_fixed(stride: Size | None) -> bool:
+    return stride is not None and all(isinstance(v, Symbol) for v in variables_of(stride))
 
 
 def as_product(nest: Nest, machine: Machine) -> Product | None:

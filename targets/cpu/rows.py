@@ -15,12 +15,13 @@ from onnxc.ir.expr import Rewriter, binding
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, unravel
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import members, row_axes, sharing_rows
+from onnxc.ir.patterns import as_dot, members, row_axes, sharing_rows
 from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.loops import cycles_of, plan_nest, write_nest
 from onnxc.targets.cpu.products import as_product
+from onnxc.targets.cpu.tiles import MATRIX_SIDE
 from onnxc.targets.cpu.tiling import ProductWriter, block_size
 
 _TALLEST_BLOCK = 96
@@ -132,18 +133,24 @@ def _block_size(
     op: Fused, lasting: Sequence[Value], length: Size, groups: Size, machine: Machine
 ) -> Size:
     """Whole tiles of every product, and few enough that the block leaves room for the panels."""
-    results = (members(node)[0].output for node in op.body if _contracts(node))
-    heights = (
-        machine.tile_height(machine.panel_width(columns.extent, value.dtype), value.dtype)
-        for value in results
-        for columns in loop_variables(dims.indices(value.shape))[-1:]
-    )
-    unit = math.lcm(*heights)
+    unit = math.lcm(*(_tile_height(members(node)[0], machine) for node in op.body))
     row_bytes = sum(_row_size(value, op.rows) * value.dtype.itemsize for value in lasting)
     units = dims.clamp(
         machine.cache_bytes // 4 // (row_bytes * unit + 1), 1, _TALLEST_BLOCK // unit
     )
     return block_size(length, dims.maximum(units, 1) * unit, unit, groups)
+
+
+def _tile_height(node: Node, machine: Machine) -> int:
+    if not isinstance(node.op, Contract):
+        return 1
+    result, dot = node.output, as_dot(node.op.left, node.op.right, machine)
+    if not (axes := loop_variables(dims.indices(result.shape))):
+        return 1
+    is_depthwise = axes[-1] in node.op.left.variables
+    if dot and dot.left.dtype.name in machine.matrix_types and not is_depthwise:
+        return MATRIX_SIDE
+    return machine.tile_height(machine.panel_width(axes[-1].extent, result.dtype), result.dtype)
 
 
 def _inner_values(op: Fused) -> list[Value]:

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 
 from onnxc.ir.printer import short_type
-from onnxc.targets.cpu import large_pairs
+from onnxc.targets.cpu import amx, large_pairs
 from onnxc.targets.cpu.tile_routines import Routine
 from onnxc.targets.cpu.tiles import PREFIX, Tile
 
@@ -14,7 +14,13 @@ _UNROLL = 4
 
 
 @cache
-def tile_library(tile: Tile) -> str:
+def tile_libraries(tile: Tile) -> tuple[str, ...]:
+    if tile.form == "amx":
+        return amx.amx_library(tile), *tile_libraries(amx.of_vectors(tile))
+    return (_library(tile),)
+
+
+def _library(tile: Tile) -> str:
     """Return a module whose one function runs the loop for the height and width that it gets."""
     heights, widths = range(1, tile.height + 1), range(1, tile.vectors + 1)
     shapes = list(product(heights, widths))
@@ -108,9 +114,8 @@ class _Loop(Routine):
         self.store("i64", self._offset, self.value(f"add i64 {offset}, {tile.steps[0]}"))
         panel = self.advanced(self._panel, tile.steps[1])
         ahead = self.advanced(self._ahead, "%ahead_step")
-        if prefetches:  # for reading, into the second-level cache
-            hints = (("i32", hint) for hint in "021")
-            self.call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
+        if prefetches:
+            self.prefetch(ahead)
         weights = [self._vector(panel, column, "sext") for column in columns]
         if self._marks:
             weights = large_pairs.without_large_pairs(self, self._marks, weights)

@@ -63,6 +63,10 @@ class Routine(Assembler):
         self.line(call)
         return ""
 
+    def prefetch(self, address: str) -> None:
+        """Fetch a line for reading, into the second-level cache."""
+        self.call("void", "llvm.prefetch.p0", ("ptr", address), *(("i32", hint) for hint in "021"))
+
     @contextmanager
     def unless(self, condition: str) -> Iterator[None]:
         end = self.label()

@@ -24,6 +24,7 @@ from onnxc.ir.machine import Machine
 from onnxc.ir.printer import short_type
 
 PREFIX = "onnxc_tile_"
+MATRIX_SIDE = 16  # an AMX register has this many rows, of this many words
 _PARAMETERS = (
     "ptr noalias %sums, i64 %height, i64 %width, i64 %resume, ptr %table, i64 %taps, i64 %depth,"
     " i64 %skipped, i64 %row_step, ptr %panel, i64 %panel_step, i64 %ahead, i64 %ahead_step"
@@ -41,7 +42,7 @@ class Tile:
     stored: DType
     dtype: DType
     vectors: int
-    form: Literal["dense", "strided", "depthwise", "depthwise_masked"] = "dense"
+    form: Literal["dense", "strided", "depthwise", "depthwise_masked", "amx"] = "dense"
 
     @property
     def is_native(self) -> bool:
@@ -59,6 +60,8 @@ class Tile:
 
     @property
     def height(self) -> int:
+        if self.form == "amx":
+            return MATRIX_SIDE
         temporaries = 0 if self.is_native else 2 if self.has_marks else self.vectors + 3
         return self.machine.tile_height(self.vectors * self.lanes, self.dtype, temporaries)
 

@@ -29,7 +29,8 @@ from onnxc.targets.cpu.loops import plan_nest, write_nest
 from onnxc.targets.cpu.prefetching import fetch_ahead
 from onnxc.targets.cpu.products import Block, Product, TileCall
 from onnxc.targets.cpu.streaming import MOST_STREAMED_ROWS, write_decoded, write_stream
-from onnxc.targets.cpu.tile_loops import tile_library
+from onnxc.targets.cpu.tile_loops import tile_libraries
+from onnxc.targets.cpu.tiles import MATRIX_SIDE
 
 _TASKS_PER_THREAD = 4
 
@@ -58,7 +59,7 @@ class ProductWriter:
         self._source, self._product, self._machine = source, product, product.machine
         self._dtype, self._height = product.dtype, product.tile.height
         self._rows = extent_of(product.rows)
-        self._taps = product.steps if product.is_depthwise else product.steps[:-1]
+        self._taps = product.taps
 
     @property
     def cycles(self) -> Size:
@@ -231,7 +232,8 @@ class ProductWriter:
             for tap in self._taps:
                 stack.enter_context(source.loop(tap.dim))
             emitter = Emitter(source, Lanes(slot, TALLEST_TILE))
-            [offsets] = emitter.values([scalar(offset - step * product.inner_loop.dim)])
+            along = (k for k in (*product.steps, product.inner_loop) if k not in self._taps)
+            [offsets] = emitter.values([scalar(Rewriter(dict.fromkeys(along, 0)).size(offset))])
             starts = f"address({source.buffer(padded.access.source)}, {offsets})"
             if padding:
                 [inside] = emitter.values([reduce(Expr.__and__, padded.conditions)])
@@ -297,13 +299,16 @@ class ProductWriter:
             return 1, extent
         panel_bytes = product.depth * product.width * self._dtype.itemsize
         length = -(-extent // -(-panel_bytes // (self._machine.cache_bytes // 4)))
-        return -(-extent // length), length
+        if product.uses_amx and len(product.steps) == 1:
+            length += -length % MATRIX_SIDE
+        return -(-extent // length), min(length, extent)
 
     def _multiply(self, call: TileCall, operands: _Operands, resume: Size) -> None:
         source, product, size = self._source, self._product, self._source.size
         outermost, all_taps = product.steps[0], extent_of(self._taps)
         first_tap: Size = 0
-        taps, depth, skipped = all_taps, call.length, call.start
+        inner = extent_of(product.steps[1:])
+        taps, depth, skipped = all_taps, call.length * inner, call.start * inner
         if self._taps:  # the parts are runs of taps
             per_step = extent_of(self._taps[1:])
             first_tap, taps = call.start * per_step, call.length * per_step
@@ -320,7 +325,7 @@ class ProductWriter:
         row_step, panel_step = operands.row_step * item, panel_step * operands.panels.dtype.itemsize
         is_dense = (row_step, panel_step) == (word, product.width * word)
         tile = tile if is_dense or product.is_depthwise else replace(tile, form="strided")
-        source.libraries[tile_library(tile)] = None
+        source.libraries |= dict.fromkeys(tile_libraries(tile))
         table_at = (call.tile * all_taps + first_tap) * TALLEST_TILE
         ahead = fetch_ahead(source, product, call, operands.panels, start, taps * depth)
         groups = [

@@ -9,11 +9,13 @@ from onnxc.pipeline import Options, build
 from onnxc.runtime.system import host_features
 from onnxc.targets.cpu.arch import find_arch
 
-from compiling import ARCHS
+import compiling
 from single_node import codes, fixed, node_model
 from support import assert_same, floats, parse
 
 BYTES = [np.uint8, np.int8]
+# Where the host has AMX, its own code would leave little to the tiles of vectors.
+ARCHS = compiling.ARCHS + ["x86-64-v4+vnni+bf16"] * ("amx-tile" in host_features())
 
 
 def extreme(dtype, *shape):
