@@ -12,6 +12,8 @@ from onnxc.runtime import system
 _V2 = ("cx16", "popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+# AMX tiles leave their edges to vectors, and a virtual machine may hide those instructions.
+_AMX = ("avx512vnni", "avx512bf16", *system.AMX_FEATURES)
 _DOT_TYPES = {"vnni": "uint8", "bf16": "bfloat16"}
 _INSTRUCTIONS = {"vnni": "vpdpbusd", "bf16": ".dpbf16ps", "amx": "ldtilecfg"}
 
@@ -33,7 +35,7 @@ _LEVELS = {
         "x86_64",
         "x86-64-v4",
         _V4,
-        {"vnni": ("avx512vnni",), "bf16": ("avx512bf16",), "amx": system.AMX_FEATURES},
+        {"vnni": ("avx512vnni",), "bf16": ("avx512bf16",), "amx": _AMX},
         Machine(vector_bytes=64, registers=32, has_masks=True, cache_bytes=1 << 20),
         "x86-64 CPUs with AVX-512 (Intel Xeon since Skylake, AMD since Zen 4)",
     ),
@@ -83,17 +85,18 @@ def find_arch(name: str | None) -> Arch:
     if level is None or not level.extensions.keys() >= set(extensions):
         known = (key + "".join(f"[+{e}]" for e in x.extensions) for key, x in _LEVELS.items())
         raise TargetError(f"unknown arch {name!r}: choose from {', '.join(known)}")
-    has_amx = "amx" in extensions  # its tiles leave their edges to the other extensions
+    has_amx = "amx" in extensions
     extensions = [e for e in level.extensions if has_amx or e in extensions]
     host = llvm.get_process_triple()
     is_host_family = system.platform_of(host).startswith(level.family)
     dot_types = tuple(_DOT_TYPES[e] for e in extensions if e in _DOT_TYPES)
     machine = replace(level.machine, dot_types=dot_types, matrix_types=dot_types if has_amx else ())
+    added = dict.fromkeys(feature for e in extensions for feature in level.extensions[e])
     return Arch(
         "+".join([base, *extensions]),
         host if is_host_family else f"{level.family}-unknown-linux-gnu",
         level.cpu,
-        (*level.features, *(feature for e in extensions for feature in level.extensions[e])),
+        (*level.features, *added),
         replace(machine, family=level.family, tiles_blocks=True),
         level.examples + (f" that have {' and '.join(extensions).upper()}" if extensions else ""),
     )

@@ -36,6 +36,13 @@ def test_amx_brings_the_extensions_that_its_edges_need():
 
 
 @needs_amx
+def test_a_host_that_hides_one_of_those_does_without_amx(monkeypatch):
+    features = system.host_features() - {"avx512bf16"}
+    monkeypatch.setattr(system, "host_features", lambda: features)
+    assert find_arch(None).name == "x86-64-v4+vnni"
+
+
+@needs_amx
 @pytest.mark.parametrize(
     ("depth", "columns"), [(64, 5), (128, 17), (196, 112), (255, 100), (9000, 64)]
 )
