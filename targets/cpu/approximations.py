@@ -16,6 +16,7 @@ _LN2_HIGH = 0.693359375  # the high parts are short enough to multiply exactly
 _PI_HIGH = round(math.pi * 2**24) / 2**24
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _EXP = [1.0, 1.0, 0.499999933, 0.166665191, 0.0416684057, 0.00836889877, 0.0013814222]
+MODERATE = 87.0
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -25,9 +26,14 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def _rounded_power(x: Expr) -> Expr:
+    """Return x / log(2) as a whole number, in the lowest bits of a float."""
+    return x * (1 / math.log(2)) + _ROUNDER
+
+
 def _reduced(x: Expr) -> tuple[Expr, Expr]:
     """Return a whole power and a small rest, with x == power * log(2) + rest."""
-    power = (x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER
+    power = _rounded_power(x) - _ROUNDER
     return power, x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
 
 
@@ -38,12 +44,18 @@ def exp(x: Expr) -> Expr:
     return where(vanishes, 0.0, apply("scale", _polynomial(rest, _EXP), power))
 
 
+def moderate_exp(x: Expr) -> Expr:
+    """Below `MODERATE` in magnitude the result is normal, so the power adds to its exponent."""
+    _, rest = _reduced(x)
+    exponent = _rounded_power(x).bitcast(INT32) << 23
+    return (_polynomial(rest, _EXP).bitcast(INT32) + exponent).bitcast(FLOAT32)
+
+
 def scale(x: Expr, power: Expr) -> Expr:
     """Return x * 2**power, in two steps so that each factor is a normal number."""
-    whole = (power + _ROUNDER).bitcast(INT32) - const(_ROUNDER, FLOAT32).bitcast(INT32)
-    half = whole >> 1
-    first, second = ((part + 127 << 23).bitcast(FLOAT32) for part in (half, whole - half))
-    return x * first * second
+    exponents = (power + (_ROUNDER + 2 * 127)).bitcast(INT32)  # their sum, in the lowest bits
+    first = exponents >> 1 << 23
+    return x * first.bitcast(FLOAT32) * ((exponents << 23) - first).bitcast(FLOAT32)
 
 
 def expm1(x: Expr) -> Expr:

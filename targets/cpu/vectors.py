@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +16,7 @@ from onnxc.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_fl
 from onnxc.ir.expr import Apply, Const, Expr, parameter, subexpressions
 from onnxc.ir.narrow import expanded_cast, is_native
 from onnxc.ir.scalar_ops import COMPARISONS, TRANSCENDENTAL
-from onnxc.targets.cpu.approximations import APPROXIMATIONS, LIMITS
+from onnxc.targets.cpu.approximations import APPROXIMATIONS, LIMITS, MODERATE, moderate_exp
 from onnxc.targets.cpu.arch import Arch
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -125,19 +125,26 @@ class Vectors:
             return builder.select(is_nan, nan, builder.select(wins, *operands))
         if op in _FLOAT_INTRINSICS:
             return self.intrinsic(_FLOAT_INTRINSICS[op], *operands)
-        if op == "scale" and "avx512f" in self.arch.features and self.lanes % 16 == 0:
+        can_scale = "avx512f" in self.arch.features
+        if op == "scale" and can_scale and self.lanes % 16 == 0:
             return self._scale_by_instruction(*operands)
+        from_library = partial(self._from_library, op, dtype, *operands)
         if dtype != FLOAT32 or op not in APPROXIMATIONS:
-            return self._from_library(op, dtype, *operands)
-        traced = _traced(APPROXIMATIONS[op], len(operands))
-        if op not in LIMITS:
-            return self._evaluate(*traced, operands)
-        limit = self.constant(ir.FloatType(), LIMITS[op])
-        return self.either(
-            self.all(builder.fcmp_ordered("<", self.intrinsic("fabs", *operands), limit)),
-            lambda: self._evaluate(*traced, operands),
-            lambda: self._from_library(op, dtype, *operands),
-        )
+            return from_library()
+        approximated = partial(self._approximate, APPROXIMATIONS[op], operands)
+        if op in LIMITS:
+            return self.either(self._all_below(LIMITS[op], *operands), approximated, from_library)
+        if op == "exp" and not can_scale:
+            quickly = partial(self._approximate, moderate_exp, operands)
+            return self.either(self._all_below(MODERATE, *operands), quickly, approximated)
+        return approximated()
+
+    def _approximate(self, function: Callable[..., Expr], operands: Sequence[Any]) -> Any:
+        return self._evaluate(*_traced(function, len(operands)), operands)
+
+    def _all_below(self, magnitude: float, x: Any) -> Any:
+        limit = self.constant(ir.FloatType(), magnitude)
+        return self.all(self.builder.fcmp_ordered("<", self.intrinsic("fabs", x), limit))
 
     def _from_library(self, op: str, dtype: DType, *operands: Any) -> Any:
         assert op in TRANSCENDENTAL, op

@@ -39,3 +39,13 @@ def test_error_bound(op, arch, monkeypatch):
     if op in ("tanh", "erf"):
         assert np.nanmax(abs(y)) == 1 and np.all(abs(y[abs(x) > 10]) == 1)
         assert np.signbit(y[-9])
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("neighbour", [-np.inf, -100, 88, np.nan])
+def test_exp_does_not_depend_on_the_other_lanes(neighbour, arch):
+    model = onnxc.compile(parse("(float[n] x) => (float[n] y) { y = Exp(x) }"), arch=arch)
+    x = np.linspace(-88, 88, 64000, dtype=np.float32)
+    mixed = np.stack([x, np.full_like(x, neighbour)], axis=1).ravel()
+    np.testing.assert_array_equal(model(mixed)[::2], model(x))
+    np.testing.assert_allclose(model(x), np.exp(x.astype(np.float64)), rtol=4e-7)
