@@ -1,10 +1,12 @@
 """Vector loads and stores. A lane outside the mask touches no memory, and loads as zero."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
+from onnxc.ir.dtypes import FLOAT32
 from onnxc.targets.cpu.vectors import I1, I8, I32, I64, Vectors, mangled
 
 _ALIGNMENT = I32(1)
@@ -34,10 +36,25 @@ class Access:
         start = self._vector_at(offset)
 
         def masked() -> None:
+            machine = self._vectors.arch.machine
+            lanes = math.gcd(self._vectors.lanes, machine.lanes(FLOAT32))
+            if not machine.has_masks and lanes < self._vectors.lanes:
+                self._store_by_registers(offset, value, lanes)
+                return
             name = f"llvm.masked.store.{mangled(self._kind)}.p0"
             self._vectors.call(name, ir.VoidType(), value, start, _ALIGNMENT, self._store_mask())
 
         self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
+
+    def _store_by_registers(self, offset: Any, value: Any, lanes: int) -> None:
+        """A masked store is slow here, and most registers of a tail are full or empty."""
+        builder = self._builder
+        register = Vectors(builder, self._vectors.arch, lanes)
+        for first in range(0, self._vectors.lanes, lanes):
+            own = range(first, first + lanes)
+            mask, part = (register.shuffle(x, x, own) for x in (self._mask, value))
+            with builder.if_then(register.any(mask)):
+                Access(register, self._base, mask).store(builder.add(offset, I64(first)), part)
 
     def _store_mask(self) -> Any:
         """If LLVM sees that a narrowing store has one live lane, it stores that lane unnarrowed."""
