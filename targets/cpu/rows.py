@@ -24,6 +24,7 @@ from onnxc.targets.cpu.products import as_product
 from onnxc.targets.cpu.tiles import MATRIX_SIDE
 from onnxc.targets.cpu.tiling import ProductWriter, block_size
 
+_SHORTEST_BLOCK = 18  # fewer rows would wait for their panels, if those are beyond the cache
 _TALLEST_BLOCK = 96
 _MOST_ABREAST = 8
 _FIRST_CACHE_BYTES = 16 << 10
@@ -135,10 +136,9 @@ def _block_size(
     """Whole tiles of every product, and few enough that the block leaves room for the panels."""
     unit = math.lcm(*(_tile_height(members(node)[0], machine) for node in op.body))
     row_bytes = sum(_row_size(value, op.rows) * value.dtype.itemsize for value in lasting)
-    units = dims.clamp(
-        machine.cache_bytes // 4 // (row_bytes * unit + 1), 1, _TALLEST_BLOCK // unit
-    )
-    return block_size(length, dims.maximum(units, 1) * unit, unit, groups)
+    fitting = machine.cache_bytes // 4 // (row_bytes * unit + 1)
+    units = dims.maximum(dims.minimum(fitting, _TALLEST_BLOCK // unit), -(-_SHORTEST_BLOCK // unit))
+    return block_size(length, units * unit, unit, groups)
 
 
 def _tile_height(node: Node, machine: Machine) -> int:
