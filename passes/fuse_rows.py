@@ -16,7 +16,7 @@ _MOST_PRIMITIVES = 16
 def fuse_rows(graph: Graph, machine: Machine) -> Graph:
     """Run reductions and maps over the same rows as one kernel, a row at a time."""
     grouping = Grouping(graph)
-    longest = machine.cache_bytes // 32  # elements, so that a few rows stay in the cache
+    longest = machine.longest_row
     for node in graph:
         joined: list[Group] = []
         for group in grouping.feeding(node) if _is_rowwise(node) else ():

@@ -19,6 +19,7 @@ _MACHINE = Machine(
     has_masks=True,
     cache_bytes=1 << 19,
     alignment=WIDEST_ACCESS,
+    longest_row=1 << 14,
     tiles_attention=True,
     multiplies_halves=True,
 )
