@@ -196,3 +196,11 @@ def test_a_window_over_planes_pads_each_once_within_its_kernel():
     [kernel] = steps(parse(text))
     _, padding, window = kernel.splitlines()
     assert "guard" in padding and "guard" not in window
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64-v3", "aarch64"])
+def test_a_plane_is_padded_in_the_kernel_that_pools_it(arch):
+    model = parse("""(float[1, 4, 112, 112] x) => (float[1, 4, 56, 56] y) {
+        y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x) }""")
+    [kernel] = steps(model, arch=arch)
+    assert "fused rows" in kernel
