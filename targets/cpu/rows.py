@@ -15,7 +15,7 @@ from onnxc.ir.expr import Rewriter, binding
 from onnxc.ir.graph import Node
 from onnxc.ir.indexing import loop_variables, unravel
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import as_dot, members, row_axes, sharing_rows
+from onnxc.ir.patterns import as_dot, is_weight, members, row_axes, sharing_rows
 from onnxc.ir.polynomial import variables_of
 from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.values import Value
@@ -24,7 +24,7 @@ from onnxc.targets.cpu.products import as_product
 from onnxc.targets.cpu.tiles import MATRIX_SIDE
 from onnxc.targets.cpu.tiling import ProductWriter, block_size
 
-_SHORTEST_BLOCK = 18  # fewer rows would wait for their panels, if those are beyond the cache
+_SHORTEST_BLOCK = 18  # fewer rows would wait for panels that come from beyond the cache
 _TALLEST_BLOCK = 96
 _MOST_ABREAST = 8
 _FIRST_CACHE_BYTES = 16 << 10
@@ -130,6 +130,12 @@ def _contracts(node: Node) -> bool:
     return isinstance(members(node)[0].op, Contract)
 
 
+def _multiplies_activations(node: Node) -> bool:
+    """A block's weights always fit the cache, but the keys of a long sequence may not."""
+    op = members(node)[0].op
+    return isinstance(op, Contract) and not is_weight(op.right)
+
+
 def _block_size(
     op: Fused, lasting: Sequence[Value], length: Size, groups: Size, machine: Machine
 ) -> Size:
@@ -137,7 +143,8 @@ def _block_size(
     unit = math.lcm(*(_tile_height(members(node)[0], machine) for node in op.body))
     row_bytes = sum(_row_size(value, op.rows) * value.dtype.itemsize for value in lasting)
     fitting = machine.cache_bytes // 4 // (row_bytes * unit + 1)
-    units = dims.maximum(dims.minimum(fitting, _TALLEST_BLOCK // unit), -(-_SHORTEST_BLOCK // unit))
+    least = -(-_SHORTEST_BLOCK // unit) if any(map(_multiplies_activations, op.body)) else 1
+    units = dims.maximum(dims.minimum(fitting, _TALLEST_BLOCK // unit), least)
     return block_size(length, units * unit, unit, groups)
 
 
