@@ -23,7 +23,7 @@ class Machine:
     has_masks: bool
     cache_bytes: int
     alignment: int = 1
-    longest_row: int = 1 << 15  # elements, of which a few rows stay near the core
+    longest_row: int = 1 << 15  # the most elements that fused nodes take through the cache
     family: str = ""
     dot_types: tuple[str, ...] = ()
     matrix_types: tuple[str, ...] = ()

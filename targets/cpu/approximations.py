@@ -16,7 +16,7 @@ _LN2_HIGH = 0.693359375  # the high parts are short enough to multiply exactly
 _PI_HIGH = round(math.pi * 2**24) / 2**24
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _EXP = [1.0, 1.0, 0.499999933, 0.166665191, 0.0416684057, 0.00836889877, 0.0013814222]
-MODERATE = 87.0
+MODERATE = 87.0  # exp(-87.34) is the least normal number
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -53,7 +53,8 @@ def moderate_exp(x: Expr) -> Expr:
 
 def scale(x: Expr, power: Expr) -> Expr:
     """Return x * 2**power, in two steps so that each factor is a normal number."""
-    exponents = (power + (_ROUNDER + 2 * 127)).bitcast(INT32)  # their sum, in the lowest bits
+    # The lowest bits get the sum of both biased exponents, and the shifts drop the other bits.
+    exponents = (power + (_ROUNDER + 2 * 127)).bitcast(INT32)
     first = exponents >> 1 << 23
     return x * first.bitcast(FLOAT32) * ((exponents << 23) - first).bitcast(FLOAT32)
 

@@ -47,7 +47,7 @@ class Access:
         self._by_mask(lambda: self._builder.store(value, start, align=1), masked, is_free=True)
 
     def _store_by_registers(self, offset: Any, value: Any, lanes: int) -> None:
-        """A masked store is slow here, and most registers of a tail are full or empty."""
+        """Without `has_masks` a masked store is slow, and most of a tail is full or empty."""
         builder = self._builder
         register = Vectors(builder, self._vectors.arch, lanes)
         for first in range(0, self._vectors.lanes, lanes):

@@ -139,7 +139,7 @@ def _multiplies_activations(node: Node) -> bool:
 def _block_size(
     op: Fused, lasting: Sequence[Value], length: Size, groups: Size, machine: Machine
 ) -> Size:
-    """Whole tiles of every product, and few enough that the block leaves room for the panels."""
+    """Whole tiles of every product: few enough to leave room for panels that fit the cache."""
     unit = math.lcm(*(_tile_height(members(node)[0], machine) for node in op.body))
     row_bytes = sum(_row_size(value, op.rows) * value.dtype.itemsize for value in lasting)
     fitting = machine.cache_bytes // 4 // (row_bytes * unit + 1)
