@@ -8,7 +8,7 @@ from onnxc.ir.expr import Expr
 from onnxc.ir.machine import Machine, Packing
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index
-from onnxc.runtime.cuda.device import EMULATOR, WARP
+from onnxc.runtime.cuda.device import EMULATOR, MOST_SHARED_BYTES, WARP
 from onnxc.runtime.cuda.driver import present_capability
 from onnxc.targets.cpu import arch as cpu
 
@@ -16,6 +16,7 @@ WIDEST_ACCESS = 16  # bytes that one thread loads at once, from a multiple of as
 
 _CAPABILITIES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 _WITHOUT_A_GPU = (80, 90)
+_SM_75_SHARED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,11 @@ class Arch:
     @property
     def has_tensor_cores(self) -> bool:
         return self.capabilities[0] >= 80
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block may use. Some GPUs have more, but later ones must run it too."""
+        return MOST_SHARED_BYTES if self.capabilities[0] >= 80 else _SM_75_SHARED_BYTES
 
     @property
     def runs_on(self) -> str:

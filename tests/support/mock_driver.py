@@ -23,6 +23,8 @@ from onnxc.runtime.cuda.emulator import Emulator
 
 OUT_OF_MEMORY, NO_DEVICE, UNKNOWN = 2, 100, 999
 _DEVICE_MEMORY, _NON_BLOCKING, _MAJOR, _MINOR = 2, 1, 75, 76
+_MOST_DYNAMIC_SHARED = 8
+_SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # else 99
 _LIBRARY = """
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
@@ -70,6 +72,7 @@ SIGNATURES = {
     "cuModuleLoadData": [Out, c_void_p],
     "cuModuleUnload": [Handle],
     "cuModuleGetFunction": [Out, Handle, c_char_p],
+    "cuFuncSetAttribute": [Handle, c_int, c_int],
     "cuMemAlloc": [Out, c_size_t],
     "cuMemFree": [Handle],
     "cuStreamCreate": [Out, c_uint],
@@ -104,7 +107,7 @@ class MockDriver:
         self.capability, self.version, self.memory = capability, version, memory
         self.calls, self.violations, self.formats, self.launches = [], [], set(), []
         self.live = defaultdict(dict)  # by kind, and then by handle
-        self.retained = 0
+        self.retained, self._shared_limits = 0, {}
         self._is_initialized, self._depths = False, defaultdict(int)
 
     def __enter__(self):
@@ -185,6 +188,11 @@ class MockDriver:
         assert name.decode() == self.code.kernels[self.live["module"][module]].symbol
         out[0] = module + 1
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == _MOST_DYNAMIC_SHARED and function - 1 in self.live["module"]
+        assert value <= _SHARED_KB.get(self.capability, 99) << 10
+        self._shared_limits[function] = value
+
     def cuMemAlloc(self, out, size):
         assert size > 0
         if size + sum(self.live["memory"].values()) > self.memory:
@@ -229,6 +237,7 @@ class MockDriver:
         number = self.live["module"][function - 1]
         kernel = self.code.kernels[number]
         assert sizes[1:] == [1, 1, kernel.threads, 1, 1, kernel.shared_bytes] and not extra
+        assert kernel.shared_bytes <= self._shared_limits.get(function, 48 << 10)
         arguments = tuple(parameters[n][0] for n in range(2 + kernel.buffers + kernel.sizes))
 
         def run():

@@ -14,7 +14,13 @@ PTX = "ptx"
 WARP = 32
 MOST_BLOCKS = 2**31 - 1
 MOST_THREADS = 1024
-MOST_SHARED_BYTES = 48 << 10
+DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
+MOST_SHARED_BYTES = 99 << 10  # that every GPU from sm_80 on gives a block
+
+# The fault word is followed by counters of 32 bits, by which a kernel's blocks find the last of
+# them to finish. They start at zero, and a kernel that meets no fault leaves them so.
+COUNTERS = 1022
+STATUS_BYTES = 8 + 4 * COUNTERS
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from onnxc.errors import TargetError
-from onnxc.runtime.cuda.device import PTX, Copy, DeviceCode, Launch
+from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, PTX, Copy, DeviceCode, Launch
 from onnxc.runtime.cuda.dlpack import CUDA_MEMORY
 
 OLDEST_DRIVER = 13000  # that of CUDA 13.0, which made the cubins and the PTX
@@ -135,7 +135,12 @@ class Gpu:
             for kernel, image in zip(code.kernels, images):
                 module = driver.cuModuleLoadData(image + b"\0")  # which PTX must end with
                 self.context.tie(self, driver.cuModuleUnload, module)
-                self.functions.append(driver.cuModuleGetFunction(module, kernel.symbol.encode()))
+                function = driver.cuModuleGetFunction(module, kernel.symbol.encode())
+                if kernel.shared_bytes > DEFAULT_SHARED_BYTES:
+                    attributes = driver.api.CUfunction_attribute
+                    limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes)
+                self.functions.append(function)
 
     def stream(self) -> "GpuStream":
         return GpuStream(self)

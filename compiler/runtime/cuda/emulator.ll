@@ -10,11 +10,14 @@
   [5 x i64]        ; 8 problem, buffer, offset, block, thread
 }
 
+; A thread's asynchronous copies that have not landed are in a ring, at the far end of its stack.
+%Copy = type { ptr, ptr, i32, i32 }           ; target, source or null for zeros, bytes, group
+%Copies = type { i8, i8, i32, [256 x %Copy] } ; the oldest, the next, the group that is open
+
 @emulator_thread = global i32 0
 @emulator_block = global i32 0
 @emulator_site = global i32 0
 @emulator_limits = global ptr null
-@emulator_shared = global [49152 x i8] zeroinitializer, align 16
 @emulator_table = global ptr null
 
 @tables = internal global [2 x [2048 x i8]] zeroinitializer, align 4096
@@ -23,12 +26,101 @@
 @threads = internal global [1024 x ptr] zeroinitializer
 
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 define void @emulator_wait() {
   %thread = load i32, ptr @emulator_thread
   %saved = getelementptr ptr, ptr @threads, i32 %thread
   %scheduler = load ptr, ptr @scheduler
   call void @switch(ptr %saved, ptr %scheduler)
+  ret void
+}
+
+define internal ptr @own_copies() alwaysinline {
+  %launch = load ptr, ptr @launch
+  %stacks.at = getelementptr %Launch, ptr %launch, i32 0, i32 7
+  %stacks = load ptr, ptr %stacks.at
+  %thread = load i32, ptr @emulator_thread
+  %copies = getelementptr %Stack, ptr %stacks, i32 %thread
+  ret ptr %copies
+}
+
+; A GPU may land a copy at any time up to its wait. So the target holds NaNs until then, which
+; shows both a read that is too early and a copy that overwrites what is still being read.
+define void @emulator_copy(ptr %target, ptr %source, i32 %bytes) {
+entry:
+  %size = zext i32 %bytes to i64
+  call void @llvm.memset.p0.i64(ptr %target, i8 -1, i64 %size, i1 false)
+  %copies = call ptr @own_copies()
+  %next.at = getelementptr %Copies, ptr %copies, i32 0, i32 1
+  %group.at = getelementptr %Copies, ptr %copies, i32 0, i32 2
+  %next = load i8, ptr %next.at
+  %group = load i32, ptr %group.at
+  %with_target = insertvalue %Copy poison, ptr %target, 0
+  %with_source = insertvalue %Copy %with_target, ptr %source, 1
+  %with_bytes = insertvalue %Copy %with_source, i32 %bytes, 2
+  %copy = insertvalue %Copy %with_bytes, i32 %group, 3
+  %place = zext i8 %next to i32
+  %copy.at = getelementptr %Copies, ptr %copies, i32 0, i32 3, i32 %place
+  store %Copy %copy, ptr %copy.at
+  %following = add i8 %next, 1
+  store i8 %following, ptr %next.at
+  %oldest = load i8, ptr %copies
+  %is_full = icmp eq i8 %following, %oldest
+  br i1 %is_full, label %full, label %done
+full:
+  call void @emulator_abandon(i64 5, i64 0, i64 0)
+  unreachable
+done:
+  ret void
+}
+
+define void @emulator_commit_copies() {
+  %copies = call ptr @own_copies()
+  %group.at = getelementptr %Copies, ptr %copies, i32 0, i32 2
+  %group = load i32, ptr %group.at
+  %following = add i32 %group, 1
+  store i32 %following, ptr %group.at
+  ret void
+}
+
+; Land this thread's committed groups, except the `pending` latest.
+define void @emulator_wait_copies(i32 %pending) {
+entry:
+  %copies = call ptr @own_copies()
+  %next.at = getelementptr %Copies, ptr %copies, i32 0, i32 1
+  %open.at = getelementptr %Copies, ptr %copies, i32 0, i32 2
+  %next = load i8, ptr %next.at
+  %open = load i32, ptr %open.at
+  %first_kept = sub i32 %open, %pending
+  br label %any
+any:
+  %oldest = load i8, ptr %copies
+  %is_empty = icmp eq i8 %oldest, %next
+  br i1 %is_empty, label %done, label %look
+look:
+  %place = zext i8 %oldest to i32
+  %copy.at = getelementptr %Copies, ptr %copies, i32 0, i32 3, i32 %place
+  %copy = load %Copy, ptr %copy.at
+  %group = extractvalue %Copy %copy, 3
+  %is_due = icmp slt i32 %group, %first_kept
+  br i1 %is_due, label %land, label %done
+land:
+  %following = add i8 %oldest, 1
+  store i8 %following, ptr %copies
+  %target = extractvalue %Copy %copy, 0
+  %source = extractvalue %Copy %copy, 1
+  %bytes = extractvalue %Copy %copy, 2
+  %size = zext i32 %bytes to i64
+  %is_zeros = icmp eq ptr %source, null
+  br i1 %is_zeros, label %clear, label %move
+clear:
+  call void @llvm.memset.p0.i64(ptr %target, i8 0, i64 %size, i1 false)
+  br label %any
+move:
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %size, i1 false)
+  br label %any
+done:
   ret void
 }
 
@@ -77,6 +169,8 @@ define internal void @run_thread() {
   %arguments.at = getelementptr %Launch, ptr %launch, i32 0, i32 1
   %kernel = load ptr, ptr %launch
   %arguments = load ptr, ptr %arguments.at
+  %copies = call ptr @own_copies()
+  store { i8, i8, i32 } zeroinitializer, ptr %copies
   call void %kernel(ptr %arguments)
   store i32 0, ptr @emulator_site
   call void @emulator_wait()

@@ -26,13 +26,14 @@ from onnxc.runtime.native.compiling import host_code
 from onnxc.runtime.native.triples import family_of, host_triple
 from onnxc.runtime.tensors import Array
 
-_STACK_BYTES = (64 << 10) + 320  # the odd part keeps the stacks out of each other's cache sets
+_STACK_BYTES = (72 << 10) + 320  # the odd part keeps the stacks out of each other's cache sets
 _ALLOCATION_ALIGNMENT = 256
 _PROBLEMS = {
     1: "touches byte {offset} of {buffer}, which is outside it",
     2: "makes a misaligned access at byte {offset} of {buffer}",
     3: "is not at the barrier where others of its block wait",
     4: "is not at the instruction where others of its warp wait",
+    5: "has more than 255 asynchronous copies that it has not waited for",
 }
 _one_at_a_time = threading.RLock()  # all kernels share the stacks
 
@@ -196,6 +197,7 @@ def scheduler_source(triple: str) -> str:
     instructions, convention = r"\0A".join(lines), "x86_64_sysvcc" * is_x86  # on Windows too
     return f"""
 %Stack = type [{_STACK_BYTES} x i8]
+@emulator_shared = global [{MOST_SHARED_BYTES} x i8] zeroinitializer, align 128
 {Path(__file__).with_suffix(".ll").read_text("utf-8")}
 define internal void @switch(ptr %saved, ptr %other) alwaysinline {{
   call {convention} void @switch_stacks(ptr %saved, ptr %other)

@@ -10,7 +10,15 @@ import numpy as np
 
 from onnxc.errors import TargetError
 from onnxc.runtime import abi
-from onnxc.runtime.cuda.device import MOST_BLOCKS, Allocation, Copy, Device, DeviceCode, Launch
+from onnxc.runtime.cuda.device import (
+    MOST_BLOCKS,
+    STATUS_BYTES,
+    Allocation,
+    Copy,
+    Device,
+    DeviceCode,
+    Launch,
+)
 from onnxc.runtime.native import linking
 from onnxc.runtime.tensors import Array
 
@@ -36,7 +44,7 @@ class Services:
         self.is_observed = False
         self._device, self._code = device, code
         self._downloads: list[Array] = []
-        self._fault = Allocation(device, 8)
+        self._fault = Allocation(device, STATUS_BYTES)
         self._clear_fault()
 
     def begin(self, is_observed: bool) -> None:
@@ -110,8 +118,8 @@ class Services:
             raise IndexFault(failure.value)
 
     def _clear_fault(self) -> None:
-        zero = c_int64()
-        self.upload(self._fault.address, ctypes.addressof(zero), 8)
+        zeros = ctypes.create_string_buffer(STATUS_BYTES)
+        self.upload(self._fault.address, ctypes.addressof(zeros), STATUS_BYTES)
 
     def end(self) -> None:
         """Even a call that failed must leave no work that uses the caller's memory."""

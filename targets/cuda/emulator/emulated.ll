@@ -8,6 +8,9 @@
 @emulator_table = external global ptr
 
 declare void @emulator_wait()
+declare void @emulator_copy(ptr, ptr, i32)
+declare void @emulator_commit_copies()
+declare void @emulator_wait_copies(i32)
 declare void @emulator_abandon(i64, i64, i64) cold noreturn
 
 define internal i32 @nvvm.read.ptx.sreg.tid.x() alwaysinline {
@@ -72,6 +75,27 @@ define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
   %half = fptrunc float %wide to half
   %bits = bitcast half %half to i16
   ret i16 %bits
+}
+
+; To nearest, with ties away from zero. A NaN stays one.
+define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
+  %bits = bitcast float %x to i32
+  %up = add i32 %bits, 4096
+  %is_nan = fcmp uno float %x, %x
+  %either = select i1 %is_nan, i32 2147483647, i32 %up
+  %rounded = and i32 %either, -8192
+  ret i32 %rounded
+}
+
+define internal void @copy_async(ptr %target, ptr %source, i32 %bytes, i1 %exists) alwaysinline {
+  %from = select i1 %exists, ptr %source, ptr null
+  call void @emulator_copy(ptr %target, ptr %from, i32 %bytes)
+  ret void
+}
+
+define internal void @onnxc.commit_copies() alwaysinline {
+  call void @emulator_commit_copies()
+  ret void
 }
 
 ; In a warp's instruction each lane puts its operands on a table, waits for the others, and takes

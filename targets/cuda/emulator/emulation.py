@@ -1,8 +1,9 @@
 """Complete a lowered kernel for the emulator: the IR that NVVM would get, on a CPU.
 
 The warps' matrix instructions follow the formulas of NVIDIA's PTX ISA, in its sections "Matrix
-Fragments for mma.m16n8k16 with floating point type", "Matrix Fragments for mma.m16n8k32" and
-"Warp-level matrix load instruction". The two shapes differ in how many elements fill a register.
+Fragments for mma.m16n8k16 with floating point type", "Matrix Fragments for mma.m16n8k32",
+"Matrix Fragments for mma.m16n8k8" and "Warp-level matrix load instruction". The three shapes differ
+in how many elements fill a register.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from onnxc.codegen.program.assembler import Assembler
 from onnxc.runtime.cuda.device import WARP
-from onnxc.targets.cuda.lowering.linking import linked, multiplied_types, parameter_types
+from onnxc.targets.cuda.lowering.linking import linked, parameter_types, variants
 from onnxc.targets.cuda.schedules.source import BlockFunction
 
 _MEETING = re.compile(
@@ -61,9 +62,7 @@ def for_emulator(lowered: str, function: BlockFunction) -> str:
 
     source = _MEETING.sub(numbered, source)
     support = Path(__file__).with_name("emulated.ll").read_text()
-    if pairs := multiplied_types(source):
-        support += _matrix_load("", False) + _matrix_load("_transposed", True) + _SUMS
-        support += "".join(_mma(*pair) for pair in pairs)
+    support += _SUMS + "".join(_VARIANTS[name](*rest) for name, rest in variants(source))
     code = Assembler()
     kinds = ["ptr", "i64", *(k if k == "i64" else "ptr" for k in parameter_types(function))]
     words = [
@@ -76,11 +75,13 @@ def for_emulator(lowered: str, function: BlockFunction) -> str:
 
 _SUMS = """
 declare float @llvm.vector.reduce.fadd.v16f32(float, <16 x float>)
+declare float @llvm.vector.reduce.fadd.v8f32(float, <8 x float>)
 declare i32 @llvm.vector.reduce.add.v32i32(<32 x i32>)
 """
 _FACTORS = {  # LLVM's type, and how it is widened
     "f16": ("half", "fpext"),
     "bf16": ("bfloat", "fpext"),
+    "tf32": ("float", "bitcast"),
     "u8": ("i8", "zext"),
     "i8": ("i8", "sext"),
 }
@@ -108,8 +109,26 @@ class _WarpFunction(Assembler):
         return f"{''.join(self._tables)}{head}\n{self.body()}\n  ret {result} {value}\n}}\n"
 
 
-def _matrix_load(suffix: str, is_transposed: bool) -> str:
-    code = _WarpFunction(f"load_matrices{suffix}")
+def _copy(size: str) -> str:
+    return f"""
+define internal void @onnxc.copy_async_{size}(ptr %target, ptr %source, i1 %exists) alwaysinline {{
+  call void @copy_async(ptr %target, ptr %source, i32 {size}, i1 %exists)
+  ret void
+}}
+"""
+
+
+def _wait(pending: str) -> str:
+    return f"""
+define internal void @onnxc.wait_copies_{pending}() alwaysinline {{
+  call void @emulator_wait_copies(i32 {pending})
+  ret void
+}}
+"""
+
+
+def _matrix_load(*suffix: str) -> str:
+    code, is_transposed = _WarpFunction("_".join(["load_matrices", *suffix])), bool(suffix)
     row = code.value("load <8 x i16>, ptr %row")
     code.line(f"store <8 x i16> {row}, ptr {code.place('<8 x i16>', lambda lane: lane)}")
     code.line("call void @emulator_wait()")
@@ -127,7 +146,7 @@ def _matrix_load(suffix: str, is_transposed: bool) -> str:
 def _mma(left: str, right: str) -> str:
     """The table holds the 16 rows of A, and then the 8 columns of B."""
     code, element = _WarpFunction(f"mma_{left}_{right}"), _FACTORS[left][0]
-    total, per_register = ("i32", 4) if element == "i8" else ("float", 2)
+    total, per_register = {"i8": ("i32", 4), "float": ("float", 1)}.get(element, ("float", 2))
     depth = 8 * per_register
 
     def in_a(i: int, lane: int) -> int:
@@ -140,7 +159,10 @@ def _mma(left: str, right: str) -> str:
 
     for name, registers, position in ("a", 4, in_a), ("b", 2, in_b):
         kind = f"<{registers * per_register} x {element}>"
-        fragment = code.value(f"bitcast <{registers} x i32> %{name} to {kind}")
+        words = f"%{name}"
+        if left == "tf32":  # the instruction ignores the low bits of a float32
+            words = code.value(f"and <{registers} x i32> {words}, splat (i32 -8192)")
+        fragment = code.value(f"bitcast <{registers} x i32> {words} to {kind}")
         for i in range(registers * per_register):
             own = code.value(f"extractelement {kind} {fragment}, i32 {i}")
             code.line(f"store {element} {own}, ptr {code.place(element, partial(position, i))}")
@@ -157,10 +179,18 @@ def _mma(left: str, right: str) -> str:
         old = f"{total} " + code.value(f"extractelement <4 x {total}> %c, i32 {i}")
         if total == "float":
             terms = f"{old}, {wide} {code.value(f'fmul {factors}')}"
-            new = code.value(f"call reassoc float @llvm.vector.reduce.fadd.v16f32({terms})")
+            new = code.value(f"call reassoc float @llvm.vector.reduce.fadd.v{depth}f32({terms})")
         else:
             terms = f"{wide} {code.value(f'mul {factors}')}"
             added = code.value(f"call i32 @llvm.vector.reduce.add.v32i32({terms})")
             new = code.value(f"add {old}, {added}")
         sums = code.value(f"insertelement <4 x {total}> {sums}, {total} {new}, i32 {i}")
     return code.finish(f"<4 x i32> %a, <2 x i32> %b, <4 x {total}> %c", f"<4 x {total}>", sums)
+
+
+_VARIANTS: dict[str, Callable[..., str]] = {
+    "copy_async": _copy,
+    "wait_copies": _wait,
+    "load_matrices": _matrix_load,
+    "mma": _mma,
+}

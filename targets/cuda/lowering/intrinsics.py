@@ -83,6 +83,14 @@ define("packed", lambda x: _recut(x, INT32))(_same_bits)
 define("unpacked", lambda words, like: _recut(words, like.element))(_same_bits)
 
 
+@define("tf32", lambda x: Vector(INT32, x.lanes))
+def _tf32(site: Site) -> Any:
+    """Round float32, or words that hold it, to the words that `mma` takes as TensorFloat-32."""
+    vectors: Any = site.vectors
+    floats = vectors.elements(site.builder.bitcast(site.arguments[0], vectors.of(ir.FloatType())))
+    return vectors.gathered([vectors.call("onnxc.round_to_tf32", I32, x) for x in floats])
+
+
 @define("add_outer", lambda sums, column, row: sums)
 def _add_outer(site: Site) -> Any:
     vectors, dtype = site.vectors, site.result.element
@@ -127,7 +135,7 @@ _define_matrix_load("load_matrices_transposed")
 def _mma(site: Site) -> Any:
     """Return sums + a @ b, for the warp's fragments of 16 rows and 8 columns of 32 bytes each.
 
-    `factors` names the types that the words of `a` and `b` hold, as in "u8_i8".
+    `factors` names the types that the words of `a` and `b` hold, as in "u8_i8" or "tf32_tf32".
     """
     _, a, b, sums = site.arguments
     return site.vectors.call(f"onnxc.mma_{literal(site.kinds[0])}", sums.type, a, b, sums)

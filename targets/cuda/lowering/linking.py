@@ -1,6 +1,7 @@
 """Complete a lowered kernel for a GPU: its entry point, and the functions that it calls."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from onnxc.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
@@ -39,9 +40,12 @@ def parameter_types(function: BlockFunction) -> list[str]:
     return [*(f"{_stored(dtype)}*" for dtype in function.buffers), *["i64"] * function.sizes]
 
 
-def multiplied_types(lowered: str) -> list[tuple[str, str]]:
-    """Return the types of the factors, for each `mma` that a module declares."""
-    return re.findall(r'^declare .*@"onnxc\.mma_(\w+)_(\w+)"', lowered, re.MULTILINE)
+def variants(lowered: str) -> list[tuple[str, list[str]]]:
+    """Return the variants of instructions that a module declares, such as ("mma", ["u8", "i8"])."""
+    pattern = rf'^declare .*@"onnxc\.({"|".join(_VARIANTS)})(\w*)"'
+    return [
+        (name, rest.split("_")[1:]) for name, rest in re.findall(pattern, lowered, re.MULTILINE)
+    ]
 
 
 def _stored(dtype: DType) -> str:
@@ -69,8 +73,7 @@ def linked(
 
 def for_gpu(lowered: str, function: BlockFunction) -> str:
     support = [Path(__file__).with_name("nvvm.ll").read_text()]
-    support += [_matrix_load("", ""), _matrix_load("_transposed", ".trans")]
-    support += [_mma(*pair) for pair in multiplied_types(lowered)]
+    support += [_VARIANTS[name](*rest) for name, rest in variants(lowered)]
     kernel = f"void ({', '.join(['i64*', 'i64', *parameter_types(function)])})* @{function.symbol}"
     return linked(lowered, function, "".join(support), function.symbol) + (
         "!nvvm.annotations = !{!9000, !9001}\n"
@@ -93,14 +96,42 @@ def _warp_instruction(
     return "\n  ".join([f"\n{head}", *lines, f"ret {vector} %v3"]) + "\n}\n"
 
 
-def _matrix_load(suffix: str, qualifier: str) -> str:
+def _copy(size: str) -> str:
+    """Only copies of 16 bytes can bypass the first-level cache. An empty source gives zeros."""
+    text = f"cp.async.{'cg' if size == '16' else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    return f"""
+define internal void @onnxc.copy_async_{size}(i8* %target, i8* %source, i1 %exists) alwaysinline {{
+  %shared = addrspacecast i8* %target to i8 addrspace(3)*
+  %to = ptrtoint i8 addrspace(3)* %shared to i32
+  %from = addrspacecast i8* %source to i8 addrspace(1)*
+  %bytes = select i1 %exists, i32 {size}, i32 0
+  call void asm sideeffect "{text}", "r,l,r,~{{memory}}"
+    (i32 %to, i8 addrspace(1)* %from, i32 %bytes)
+  ret void
+}}
+"""
+
+
+def _wait(pending: str) -> str:
+    return f"""
+define internal void @onnxc.wait_copies_{pending}() alwaysinline {{
+  call void asm sideeffect "cp.async.wait_group {pending};", "~{{memory}}"()
+  ret void
+}}
+"""
+
+
+def _matrix_load(*suffix: str) -> str:
+    qualifier = ".trans" if suffix else ""
     before = [
         "%shared = addrspacecast i8* %generic to i8 addrspace(3)*",
         "%address = ptrtoint i8 addrspace(3)* %shared to i32",
     ]
     text = f"ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
     call = f'"{text}", "=r,=r,=r,=r,r,~{{memory}}"(i32 %address)'
-    return _warp_instruction(f"load_matrices{suffix}", "i8* %generic", "i32", before, call)
+    return _warp_instruction(
+        "_".join(["load_matrices", *suffix]), "i8* %generic", "i32", before, call
+    )
 
 
 def _mma(left: str, right: str) -> str:
@@ -116,8 +147,16 @@ def _mma(left: str, right: str) -> str:
     if is_bytes:
         variant = f"m16n8k32.row.col.s32.{_BYTES[left]}.{_BYTES[right]}.s32"
     else:
-        variant = f"m16n8k16.row.col.f32.{left}.{right}.f32"
+        variant = f"m16n8k{8 if left == 'tf32' else 16}.row.col.f32.{left}.{right}.f32"
     text = f"mma.sync.aligned.{variant} {_MMA_OPERANDS};"
     constraints = ",".join([*[f"={held}"] * 4, *["r"] * 6, *[held] * 4])
     call = f'"{text}", "{constraints}"({operands})'
     return _warp_instruction(f"mma_{left}_{right}", parameters, total, before, call)
+
+
+_VARIANTS: dict[str, Callable[..., str]] = {
+    "copy_async": _copy,
+    "wait_copies": _wait,
+    "load_matrices": _matrix_load,
+    "mma": _mma,
+}

@@ -29,11 +29,11 @@ class Memory(Buffer):
         super().__init__(element, f"{number}*{size}")
 
 
-def address(site: Site, offset: Any, count: int) -> tuple[Any, int]:
-    """Return a pointer to some elements of the first argument, and its alignment."""
-    builder, memory = site.builder, site.kinds[0]
-    width = memory.element.itemsize
-    alignment, pointer = min(count * width, WIDEST_ACCESS), builder.gep(site.arguments[0], [offset])
+def address(site: Site, offset: Any, count: int, argument: int = 0) -> tuple[Any, int]:
+    """Return a pointer to some elements of an argument, and its alignment."""
+    builder, memory = site.builder, site.kinds[argument]
+    width, pointer = memory.element.itemsize, builder.gep(site.arguments[argument], [offset])
+    alignment = min(count * width, WIDEST_ACCESS)
     site.vectors.call(
         "onnxc.check",
         ir.VoidType(),
@@ -113,6 +113,34 @@ def _shared_array(site: Site) -> Any:
     base = site.vectors.call("onnxc.shared_memory", I8.as_pointer())
     start = site.builder.gep(base, [site.integer(2)])
     return site.builder.bitcast(start, stored_type(site.result.element).as_pointer())
+
+
+@define("copy_async", lambda shared, to, memory, at, lanes, exists: _void(lanes))
+def _copy_async(site: Site) -> None:
+    """Start to copy 4, 8 or 16 bytes to shared memory. Unless they `exist`, they are zeros.
+
+    They have landed, for this thread alone, once it has committed them and waited for their group.
+    """
+    builder, count = site.builder, literal(site.kinds[4])
+    exists = builder.icmp_unsigned("!=", site.integer(5), I64(0))
+    target, size = address(site, site.integer(1), count)
+    with builder.if_then(exists):
+        address(site, site.integer(3), count, argument=2)
+    source = builder.gep(site.arguments[2], [site.integer(3)])
+    pointers = (builder.bitcast(pointer, I8.as_pointer()) for pointer in (target, source))
+    site.vectors.call(f"onnxc.copy_async_{size}", ir.VoidType(), *pointers, exists)
+
+
+@define("commit_copies", lambda: types.none)
+def _commit_copies(site: Site) -> None:
+    """Make a group of this thread's copies since the last one. It may be empty."""
+    site.vectors.call("onnxc.commit_copies", ir.VoidType())
+
+
+@define("wait_copies", lambda pending: types.none)
+def _wait_copies(site: Site) -> None:
+    """Wait for all this thread's groups of copies, except the `pending` latest."""
+    site.vectors.call(f"onnxc.wait_copies_{literal(site.kinds[0])}", ir.VoidType())
 
 
 def _define_atomic(op: str) -> None:

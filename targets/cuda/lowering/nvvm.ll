@@ -1,6 +1,6 @@
 ; What the intrinsics call, on a GPU. `emulated.ll` defines the same functions for a CPU.
 
-@shared = external addrspace(3) global [0 x i8], align 16
+@shared = external addrspace(3) global [0 x i8], align 128
 
 declare { i32, i1 } @llvm.nvvm.shfl.sync.i32(i32, i32, i32, i32, i32)
 
@@ -22,6 +22,16 @@ define internal float @onnxc.widen_half(i16 %bits) alwaysinline {
 define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
   %bits = call i16 asm "cvt.rn.f16.f32 $0, $1;", "=h,f"(float %wide)
   ret i16 %bits
+}
+
+define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
+  %bits = call i32 asm "cvt.rna.tf32.f32 $0, $1;", "=r,f"(float %x)
+  ret i32 %bits
+}
+
+define internal void @onnxc.commit_copies() alwaysinline {
+  call void asm sideeffect "cp.async.commit_group;", "~{memory}"()
+  ret void
 }
 
 ; All lanes take part, mode 0 reads from a given lane, and 31 makes the whole warp one segment.

@@ -18,7 +18,7 @@ from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size, typical
 from onnxc.ir.symbolic.indexing import Flattener, loop_variables, unravel
 from onnxc.ir.values import Value
-from onnxc.runtime.cuda.device import MOST_SHARED_BYTES, WARP
+from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, WARP
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.schedules.lanes import LANES
 from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS, THREADS, Split, write_together
@@ -83,7 +83,9 @@ class Rows:
         widest = max(
             (term.dtype.itemsize for nest in self._nests for term in nest.terms), default=4
         )
-        room = MOST_SHARED_BYTES - _WORKING_BYTES * max(widest // 4, 1) - WIDEST_ACCESS * len(sizes)
+        room = (
+            DEFAULT_SHARED_BYTES - _WORKING_BYTES * max(widest // 4, 1) - WIDEST_ACCESS * len(sizes)
+        )
         room -= self._height * sum(size * owner.dtype.itemsize for owner, size in fixed.items())
         dynamic = [owner for owner in sizes if owner not in fixed]
         per_element = self._height * sum(owner.dtype.itemsize for owner in dynamic)

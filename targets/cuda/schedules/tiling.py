@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from onnxc.codegen.kernels.nests import extent_of
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size
-from onnxc.runtime.cuda.device import MOST_SHARED_BYTES, WARP
+from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, WARP
 from onnxc.targets.cuda.schedules.lanes import LANES
 from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS
 from onnxc.targets.cuda.schedules.products import Product
@@ -74,7 +74,7 @@ class _Problem:
         for shape in _SHAPES:
             shallow = Tile(*shape, product.shallowest)
             for tile in shallow, replace(shallow, depth=2 * shallow.depth):
-                if self._shared_bytes(tile) <= MOST_SHARED_BYTES:
+                if self._shared_bytes(tile) <= DEFAULT_SHARED_BYTES:
                     yield from (Tiling(tile, splits + 1) for splits in range(most_splits))
 
     def _shared_bytes(self, tile: Tile) -> int:

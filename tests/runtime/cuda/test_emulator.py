@@ -70,8 +70,36 @@ def test_catches_undefined_behaviour(monkeypatch, model, pattern, replacement, c
 
 @pytest.mark.parametrize(
     ("fields", "complaint"),
-    [({"threads": 2048}, "2048 threads"), ({"shared_bytes": 50000}, "50000 bytes of shared")],
+    [({"threads": 2048}, "2048 threads"), ({"shared_bytes": 102400}, "102400 bytes of shared")],
 )
 def test_enforces_the_limits_of_a_launch(monkeypatch, fields, complaint):
     with pytest.raises(EmulatorError, match=complaint):
         planted(monkeypatch, NEGATION, **fields)(floats(1000))
+
+
+STAGED = """
+    staged = shared_array("f32", 1024, 65536)
+    copy_async(staged, thread * 4, x0, point * 4, 4, point < 249)
+    commit_copies()
+    {}
+    if point < 250:
+        store(out0, point * 4, 4, -load(staged, thread * 4, 4))
+    return 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "has_landed"),
+    [
+        ("wait_copies(0)", True),
+        ("commit_copies(); wait_copies(1)", True),
+        ("wait_copies(1)", False),
+        ("barrier()", False),
+    ],
+)
+def test_an_asynchronous_copy_lands_only_at_its_wait(monkeypatch, wait, has_landed):
+    body = r"(?s)\n    if point < 250.*"
+    model = planted(monkeypatch, NEGATION, body, STAGED.format(wait), shared_bytes=68 << 10)
+    x = floats(1000)
+    expected = np.where(np.arange(1000) < 996, -x, 0) if has_landed else np.nan
+    np.testing.assert_array_equal(model(x), expected)
