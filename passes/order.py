@@ -66,6 +66,13 @@ class Pass:
         return graph.with_nodes(map(nested, graph)) if has_bodies else graph
 
 
+class _WholeModelPass(Pass):
+    """Its function sees to branches and loop bodies itself."""
+
+    def __call__(self, graph: Graph, machine: Machine) -> Graph:
+        return self.function(graph, machine)
+
+
 PASSES = (
     Pass(fold_constants, 1),
     Pass(simplify, 1),
@@ -84,7 +91,7 @@ PASSES = (
     Pass(fuse_epilogues, 2),
     Pass(fuse_blocks, 2),
     Pass(fuse_rows, 2),
-    Pass(plan_memory, 0),
+    _WholeModelPass(plan_memory, 0),
 )
 # `onnxc optimize` repeats these on operators, which stay standard ONNX. None sees nested graphs.
 PORTABLE_PASSES = (fold_constants, fold_shapes, merge_moves, simplify, fold_affine)
@@ -102,13 +109,6 @@ def selected_passes(opt_level: int, disabled: Iterable[str]) -> list[Pass]:
             choices = get_close_matches(str(name), optional) or optional
             raise InputError(f"there is no pass {name!r}: did you mean {' or '.join(choices)}?")
     return [entry for entry in PASSES if entry.level <= opt_level and entry.name not in names]
-
-
-class _WholeModelPass(Pass):
-    """Its function sees to branches and loop bodies itself."""
-
-    def __call__(self, graph: Graph, machine: Machine) -> Graph:
-        return self.function(graph, machine)
 
 
 def with_precision(passes: Sequence[Pass], precision: Precision | None) -> list[Pass]:

@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 
@@ -29,7 +29,12 @@ class _Buffer:
 
 def plan_memory(graph: Graph, machine: Machine) -> Graph:
     """Give each tensor a place in an arena, shared with tensors that live at other times."""
-    graph = _with_own_outputs(graph)
+    return _planned(graph, machine, is_branch=False)
+
+
+def _planned(graph: Graph, machine: Machine, is_branch: bool) -> Graph:
+    graph = _with_own_outputs(graph, is_branch)
+    graph = graph.with_nodes(_with_planned_bodies(node, machine) for node in graph)
     results = set(graph.outputs)
     graph = graph.with_nodes(
         _as_view(node, machine) if results.isdisjoint(node.outputs) else node for node in graph
@@ -47,12 +52,22 @@ def plan_memory(graph: Graph, machine: Machine) -> Graph:
     return graph.with_nodes(graph, plan=plan)
 
 
-def _with_own_outputs(graph: Graph) -> Graph:
-    """Whoever runs a graph keeps its outputs, so each must be fresh from a kernel."""
+def _with_planned_bodies(node: Node, machine: Machine) -> Node:
+    if not isinstance(op := node.op, If | Loop):
+        return node
+    return replace(node, op=op.with_graphs(lambda x: _planned(x, machine, isinstance(op, If))))
+
+
+def _with_own_outputs(graph: Graph, is_branch: bool) -> Graph:
+    """Whoever runs a graph keeps its outputs, so each must be fresh from a kernel.
+
+    The results of a branch are only read, so it may return a constant as it is.
+    """
     nodes, outputs = list(graph), list[Value]()
     for value in graph.outputs:
         producer = graph.producers.get(value)
-        if producer is None or isinstance(producer.op, If | Loop) or value in outputs:
+        is_shared = producer is None or isinstance(producer.op, If | Loop) or value in outputs
+        if is_shared and not (is_branch and value.data is not None):
             copy = Map(load(value, dims.indices(value.shape)))
             value = Value(value.dtype, value.shape, value.name)
             nodes.append(Node(copy, (value,), producer.origins if producer else ()))

@@ -6,7 +6,7 @@ import pytest
 
 import onnxc
 
-from support.generators import Oracle, decoder, merged, prompt_of, write_folder
+from support.generators import Oracle, decoder, merged, prompt_of, rescaling, write_folder
 
 ENDLESS = {"eos_token_id": None}
 
@@ -73,6 +73,25 @@ def test_a_cache_that_evicts_rows_becomes_one_that_keeps_them(tmp_path):
     for node in (node for node in model.graph.node if node.op_type == "GroupQueryAttention"):
         node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
     check_all_uses(opened(tmp_path, model), Oracle(decoder("grouped")), long=200)
+
+
+def test_keys_are_computed_again_where_the_model_rescales_its_positions(tmp_path):
+    generator, oracle = opened(tmp_path, rescaling(12)), Oracle(rescaling(12))
+
+    def check(prompt, result, is_greedy=True):
+        for n, (token, logprob) in enumerate(zip(result.tokens, result.logprobs, strict=True)):
+            row = oracle.logprobs(prompt + result.tokens[:n])[-1]
+            assert logprob == pytest.approx(row.max() if is_greedy else row[token], abs=2e-4)
+
+    text, settings = [7, 8, 9] * 180, {"max_new_tokens": 5, **ENDLESS}
+    for length in 10, 520, 11, 13, 12:  # each starts as the last one did
+        prompt = text[:length]
+        check(prompt, generator.generate(prompt, prompt_lookup_num_tokens=3, **settings))
+    prompts = [prompt_of(length) for length in (3, 10, 12, 14, 20)]
+    for prompt, result in zip(prompts, generator.generate_batch(prompts, **settings), strict=True):
+        check(prompt, result)
+    for prompt in prompts[1:3]:
+        check(prompt, generator.generate(prompt, num_beams=3, **settings), is_greedy=False)
 
 
 def test_a_cache_of_halves(folder, oracle):

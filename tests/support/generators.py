@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 from onnx import helper
+from onnx.numpy_helper import from_array
 
 from support.models import floats, open_reference, parse
 
@@ -203,6 +204,26 @@ def merged(is_causal=True):
     graph.input.append(
         helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
     )
+    return model
+
+
+def rescaling(limit):
+    """As GenAI builds Phi-3: every position turns by other angles once there are over `limit`."""
+    model = decoder("grouped")
+    graph, branches = model.graph, {}
+    for name, pace in ("then_branch", 0.2), ("else_branch", 0.3):
+        count = CONTEXT if name == "then_branch" else limit
+        angles = np.arange(count, dtype="f")[:, None] * pace ** np.arange(SIZE // 2, dtype="f")
+        tables = {f"{name}_cos": np.cos(angles), f"{name}_sin": np.sin(angles)}
+        nodes = [helper.make_node("Constant", [], [x], value=from_array(tables[x])) for x in tables]
+        outputs = [helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in tables]
+        branches[name] = helper.make_graph(nodes, name, [], outputs)
+    weights = [x for x in graph.initializer if x.name not in ("cos", "sin")]
+    del graph.initializer[:]
+    graph.initializer.extend([*weights, from_array(np.array([limit]), "limit")])
+    place = [node.output[0] for node in graph.node].index("total") + 1
+    graph.node.insert(place, helper.make_node("If", ["is_long"], ["cos", "sin"], **branches))
+    graph.node.insert(place, helper.make_node("Greater", ["total", "limit"], ["is_long"]))
     return model
 
 

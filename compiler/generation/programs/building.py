@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,9 +27,10 @@ from onnxc.generation.programs.ports import DecoderNotes
 from onnxc.ir.dtypes import DType
 from onnxc.ir.expr import Rewriter, binding
 from onnxc.ir.graph import Graph
-from onnxc.ir.primitives import Attention, Update
+from onnxc.ir.primitives import Attention, If, Update
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size
+from onnxc.ir.symbolic.polynomial import as_atom, variables_of
 from onnxc.passes.generation.step import LONGEST_SEQUENCE, DecoderStep, ShortStateError, counter
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.tensors import Array
@@ -82,7 +84,8 @@ def build_decoder(path: Path, recipe: Recipe) -> Artifact:
     carried = [name for name in states if name not in caches]
     grows = any(not dims.is_static(x.shape[1:]) for x in graph.inputs if x.name in carried)
     may_lack_mask = _BRANCH in constants or "with_past" in path.name
-    notes = DecoderNotes(caches, carried, None if grows else _padding(graph), may_lack_mask)
+    padding = None if grows else _padding(graph)
+    notes = DecoderNotes(caches, carried, padding, may_lack_mask, calls.switch(graph))
     return replace(result.artifact, notes={**result.artifact.notes, "decoder": asdict(notes)})
 
 
@@ -186,6 +189,21 @@ class _Calls:
             x for x in shapes if _is_cross(x) or x in (ports.ENCODER_STATES, ports.ENCODER_MASK)
         ]
         return DecoderStep(shapes, ports.TOKENS, self._past, self._states, dtype, sources)
+
+    def switch(self, graph: Graph) -> int | None:
+        """Return the length beyond which the model takes another branch, as LongRoPE does."""
+        conditions = (node.op.condition for node in graph if isinstance(node.op, If))
+        lengths = {self._past, as_atom(self._length)}
+        found = (self._turning_point(x) for x in conditions if variables_of(x) == lengths)
+        return next(filter(None, found), None)
+
+    def _turning_point(self, condition: Size) -> int | None:
+        def has_turned(total: int, new: int = 1) -> bool:
+            now = dims.evaluate(condition, lambda x: total - new if x is self._past else new)
+            return bool(now) != bool(dims.evaluate(condition, lambda x: int(x is not self._past)))
+
+        last = bisect_left(range(1, self._context + 1), True, key=has_turned)
+        return last if last < self._context and has_turned(last + 1, new=last + 1) else None
 
     def first_feeds(self, texts: Iterable[Sequence[int]]) -> list[dict[str, Array]]:
         """Return the feeds that start a sequence with each run of the texts' tokens."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,12 +25,14 @@ class State:
     """What a decoder knows of a batch of sequences, which have seen `lengths` tokens.
 
     `tensors` are its inputs: caches with room for `capacity` rows, the states that it returns
-    anew, and an encoder's results.
+    anew, and an encoder's results. `has_switched` tells on which side of the decoder's `switch`
+    they were computed.
     """
 
     tensors: dict[str, Tensor]
     lengths: list[int]
     capacity: int = 0
+    has_switched: bool = False
 
 
 class Decoder:
@@ -43,6 +46,7 @@ class Decoder:
         self._caches = {name: CacheLayout(self._inputs[name], **axes) for name, axes in layouts}
         batch, length = self._inputs[ports.TOKENS].shape
         self.takes_batches = batch != 1
+        self.switch = self._notes.switch or math.inf
         self.vocabulary = artifact.outputs[0].shape[-1]
         self._chunk = 1 if length == 1 else None if self._notes.may_lack_mask else _CHUNK
 
@@ -73,14 +77,17 @@ class Decoder:
             tensors[info.name] = np.zeros((1, *sizes), info.dtype)
         return State(tensors, [0])
 
-    def read(self, state: State, tokens: Sequence[int], keep: int = 1) -> Array:
-        """Feed any number of tokens to one sequence. Return the logits after the last `keep`."""
-        self._reserve(state, state.lengths[0] + len(tokens))
-        ends = range(len(tokens), 0, -self.chunk)[::-1]  # the first chunk is the short one
-        *earlier, last = (tokens[max(end - self.chunk, 0) : end] for end in ends)
-        for chunk in earlier:
-            self.step(state, [chunk], keep=0)
-        logits: Array = self.step(state, [last], keep)[0]
+    def read(self, state: State, history: Sequence[int], keep: int = 1) -> Array:
+        """Bring one sequence to the end of its history. Return the logits after the last `keep`."""
+        if (is_beyond := len(history) > self.switch) != state.has_switched:
+            state.tensors |= self.start({}).tensors
+            state.lengths, state.has_switched = [0], is_beyond
+        self._reserve(state, len(history))
+        # The first chunk is the short one, unless it has to reach the other side of the switch.
+        floor = max(state.lengths[0], int(self.switch) if is_beyond else 0)
+        for end in range(len(history), floor, -self.chunk)[:0:-1]:
+            self.step(state, [history[state.lengths[0] : end]], keep=0)
+        logits: Array = self.step(state, [history[state.lengths[0] :]], keep)[0]
         return logits
 
     def step(self, state: State, tokens: Sequence[Sequence[int]], keep: int = 1) -> Array:
@@ -114,7 +121,9 @@ class Decoder:
 
     def can_join(self, first: State, second: State) -> bool:
         """Return whether the model can take the two in one batch."""
-        if not self.takes_batches or (first.lengths != second.lengths and not self._notes.padding):
+        if not self.takes_batches or first.has_switched != second.has_switched:
+            return False
+        if first.lengths != second.lengths and not self._notes.padding:
             return False
         others = (name for name in first.tensors if name not in self._caches)
         is_alike = all(first.tensors[x].shape == second.tensors[x].shape for x in others)
@@ -123,7 +132,7 @@ class Decoder:
     def joined(self, sequences: Sequence[tuple[State, int]]) -> State:
         """Return a new batch of some sequences of other states, which have all seen tokens."""
         lengths = [state.lengths[n] for state, n in sequences]
-        result = State({}, lengths, capacity_for(max(lengths)))
+        result = State({}, lengths, capacity_for(max(lengths)), sequences[0][0].has_switched)
         states = dict.fromkeys(state for state, _ in sequences)
         caches = dict(self._empty_caches(len(lengths), result.capacity))
         for name, tensor in sequences[0][0].tensors.items():

@@ -23,10 +23,12 @@ class DecoderNotes:
     `carried` are those that the outputs after the logits become.
 
     `padding` is the side on which a batch's shorter sequences have unused rows, if the model allows
-    any. A decoder that `may_lack_mask` was perhaps exported for one token at a time.
+    any. A decoder that `may_lack_mask` was perhaps exported for one token at a time. One with
+    a `switch` computes all its keys in another way once it has more tokens than that.
     """
 
     caches: Mapping[str, Mapping[str, Any]]
     carried: Sequence[str]
     padding: Literal["left", "right"] | None
     may_lack_mask: bool
+    switch: int | None = None

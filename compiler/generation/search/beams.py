@@ -25,7 +25,7 @@ def search_beams(decoder: Decoder, state: State, start: Continuation) -> Continu
     settings, count = start.settings, start.settings.num_beams
     if not decoder.takes_batches:
         raise InputError("num_beams needs a batch, and the model was exported for one sequence")
-    logits = decoder.read(state, start.history[state.lengths[0] :])
+    logits = decoder.read(state, start.history)
     beams, finished, batch = [_Beam(0.0, start, 0)], list[_Beam](), None
     while True:
         going: list[_Beam] = []
@@ -41,6 +41,12 @@ def search_beams(decoder: Decoder, state: State, start: Continuation) -> Continu
         if not going or (len(finished) == count and not _may_beat(going[0], finished[-1])):
             return finished[0].text
         beams, parents = going, [beam.parent for beam in going]
+        if len(beams[0].text.history) - 1 == decoder.switch:
+            states = [decoder.joined([(batch or state, 0)]) for _ in beams]
+            histories = (beam.text.history for beam in beams)
+            logits = np.concatenate(list(map(decoder.read, states, histories)))
+            batch = decoder.joined([(x, 0) for x in states])
+            continue
         if batch is None or len(parents) != len(batch.lengths):
             batch = decoder.joined([(batch or state, parent) for parent in parents])
         else:

@@ -1,5 +1,6 @@
 """Generation with one hypothesis for each prompt: alone, with guesses, or in a batch."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from onnxc.generation.programs.decoder import Decoder, State
@@ -15,8 +16,9 @@ def extend(decoder: Decoder, state: State, text: Continuation) -> Iterator[Piece
     may_guess = bool(text.settings.prompt_lookup_num_tokens) and decoder.can_verify
     while not text.finish_reason:
         guesses = text.guesses()[: decoder.chunk - 1] if may_guess else []
-        unseen = text.history[state.lengths[0] :]
-        logits = decoder.read(state, unseen + guesses, keep=len(guesses) + 1)
+        if len(text.history) <= decoder.switch < len(text.history) + len(guesses):
+            guesses = []
+        logits = decoder.read(state, text.history + guesses, keep=len(guesses) + 1)
         for row, guess in zip(logits, [*guesses, None]):
             state.lengths = [len(text.history)]
             yield (piece := text.take(row))
@@ -28,7 +30,7 @@ def extend_together(decoder: Decoder, jobs: Sequence[tuple[State, Continuation]]
     """Read each prompt alone, which needs no padding, and then continue them in batches."""
     batches: list[list[tuple[State, Continuation]]] = []
     for state, text in jobs:
-        text.take(decoder.read(state, text.history[state.lengths[0] :])[0])
+        text.take(decoder.read(state, text.history)[0])
         if not text.finish_reason:
             batch = next((x for x in batches if decoder.can_join(x[0][0], state)), None)
             if batch is None:
@@ -42,7 +44,7 @@ def extend_together(decoder: Decoder, jobs: Sequence[tuple[State, Continuation]]
 
 
 def _extend_batch(decoder: Decoder, state: State, texts: list[Continuation]) -> None:
-    while True:
+    while max(state.lengths) != decoder.switch:
         logits = decoder.step(state, [text.history[-1:] for text in texts])
         for text, [row] in zip(texts, logits):
             text.take(row)
@@ -51,3 +53,5 @@ def _extend_batch(decoder: Decoder, state: State, texts: list[Continuation]) -> 
             return
         if len(going) < len(texts):
             state, texts = decoder.joined([(state, n) for n in going]), [texts[n] for n in going]
+    for n, text in enumerate(texts):  # the longest would take the others over the switch
+        deque(extend(decoder, decoder.joined([(state, n)]), text), maxlen=0)

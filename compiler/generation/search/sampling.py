@@ -6,6 +6,8 @@ from onnxc.errors import InputError
 from onnxc.generation.settings import Settings
 from onnxc.runtime.tensors import Array
 
+_RUNS_FOR_EACH = 16
+
 
 def log_total(scores: Array) -> float:
     """Return what to subtract from scores to make them log-probabilities."""
@@ -15,9 +17,14 @@ def log_total(scores: Array) -> float:
 
 def best(scores: Array, count: int) -> Array:
     """Return the positions of the highest scores, the highest first."""
-    top = (
-        np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
-    )
+    if 0 < (run := len(scores) // (_RUNS_FOR_EACH * count)):
+        # The peaks of so many runs are at least this high, and few other scores are.
+        peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), run))
+        top = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    else:
+        top = np.arange(len(scores))
+    if count < len(top):
+        top = top[np.argpartition(scores[top], -count)[-count:]]
     top.sort()  # so that ties go to the first, as they do in argmax
     return top[np.argsort(-scores[top], kind="stable")]
 

@@ -28,11 +28,11 @@ class _Buffer:
         self.end = self.start + self.size
 
 
-def verify_plans(graph: Graph) -> None:
+def verify_plans(graph: Graph, is_branch: bool = False) -> None:
     """Check a graph's plan, and those of its branches and loop bodies."""
     if (plan := graph.plan) is None:
         raise fault("a nested graph", "has no memory plan")
-    _verify_outputs(graph)
+    _verify_outputs(graph, [x for x in graph.outputs if not is_branch or x.data is None])
     owners = _owners(graph)
     buffers = _buffers(graph, plan, owners)
     for new, old in plan.overwrites.items():
@@ -44,7 +44,7 @@ def verify_plans(graph: Graph) -> None:
             _verify_arena(size, own, plan.overwrites)
     for node in graph:
         for body in node.op.graphs() if isinstance(node.op, If | Loop) else ():
-            verify_plans(body)
+            verify_plans(body, isinstance(node.op, If))
 
 
 def _needs_memory(node: Node) -> bool:
@@ -52,11 +52,11 @@ def _needs_memory(node: Node) -> bool:
     return not isinstance(node.op, View | Update | If | Loop)
 
 
-def _verify_outputs(graph: Graph) -> None:
+def _verify_outputs(graph: Graph, outputs: list[Value]) -> None:
     """Outputs outlive the arenas, so each must be written to memory of its own."""
     fresh = {value for node in graph if _needs_memory(node) for value in node.outputs}
-    expect(fresh.issuperset(graph.outputs), "the graph", "returns memory that is not its own")
-    expect(len(set(graph.outputs)) == len(graph.outputs), "the graph", "returns a buffer twice")
+    expect(fresh.issuperset(outputs), "the graph", "returns memory that is not its own")
+    expect(len(set(outputs)) == len(outputs), "the graph", "returns a buffer twice")
 
 
 def _owners(graph: Graph) -> dict[Value, Value]:
