@@ -22,8 +22,8 @@ _HEADER = struct.Struct("<8sIIQ")  # magic, version, and the checksum and length
 
 @dataclass(frozen=True)
 class Bundle:
-    """`artifacts` has the decoder. An encoder comes with a projector, which turns its results into
-    the keys and values of cross-attention.
+    """`artifacts` has the decoder. An encoder that does not make the keys and values of
+    cross-attention comes with a projector, which does.
     """
 
     description: Description

@@ -12,6 +12,7 @@ from typing import Any
 
 from onnxc import hub
 from onnxc.errors import InputError, ModelError
+from onnxc.generation import whisper
 
 _DECODERS = ("decoder_model_merged", "model", "decoder_with_past_model")  # the best first
 _MODEL_FOLDERS = ("", "onnx")
@@ -60,6 +61,12 @@ class Folder:
         """An encoder is taken in the decoder's variant, such as `_quantized`, if there is one."""
         genai = self._genai.get("model", {}).get("decoder", {})
         decoder = self._decoder(genai.get("filename") if file is None else Path(file).as_posix())
+        if named := self._genai.get("model", {}).get("encoder", {}).get("filename"):
+            if named not in self._files:
+                raise ModelError(f"{self._label} is an encoder-decoder, but has no {named!r}")
+            return ModelFiles(
+                self._files[decoder], self._files[named], None, genai.get("head_size")
+            )
         place, name = posixpath.split(decoder)
         stem = next((stem for stem in _DECODERS if name.startswith(stem)), "")
 
@@ -106,6 +113,9 @@ class Folder:
         ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
         # Old folders have their settings in the model's config.
         own = self._json("generation_config.json") or self._genai.get("search") or config
+        if genai.get("type") == "whisper":
+            added = self._json("tokenizer.json").get("added_tokens", ())
+            ids |= whisper.config_from({x["content"]: x["id"] for x in added}, genai["vocab_size"])
         return Description(
             self._text("tokenizer.json"),
             self._chat_template(settings),

@@ -84,7 +84,7 @@ class Generator:
         self._decoder = Decoder(artifacts[DECODER], threads)
         self._encoder: Encoder | None = None
         if ENCODER in artifacts:
-            self._encoder = Encoder(artifacts[ENCODER], artifacts[PROJECTOR], threads)
+            self._encoder = Encoder(artifacts[ENCODER], artifacts.get(PROJECTOR), threads)
         self._grammars = Grammars(self._tokenizer)
         # The last generation's state and tokens. Whoever takes them has them alone.
         self._last: deque[tuple[State, list[int]]] = deque(maxlen=1)

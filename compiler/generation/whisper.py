@@ -24,6 +24,25 @@ _NAMES = """
     yi yiddish, yo yoruba, yue cantonese, zh chinese, zh mandarin
 """
 _CODES = {name: code for code, name in (x.split(maxsplit=1) for x in _NAMES.strip().split(","))}
+_MULTILINGUAL_VOCABULARY = 51865  # the models for English alone have one token fewer
+
+
+def config_from(tokens: Mapping[str, int], vocabulary: int) -> dict[str, Any]:
+    """Return what a generation config says of the special tokens, for a folder that has none."""
+    single = {
+        "decoder_start_token_id": "startoftranscript",
+        "no_timestamps_token_id": "notimestamps",
+    }
+
+    def ids(names: Mapping[str, str]) -> dict[str, int]:
+        return {key: tokens[f"<|{x}|>"] for key, x in names.items() if f"<|{x}|>" in tokens}
+
+    return {
+        **ids(single),
+        "lang_to_id": ids({f"<|{code}|>": code for code in _CODES.values()}),
+        "task_to_id": ids({task: task for task in ("transcribe", "translate")}),
+        "is_multilingual": vocabulary >= _MULTILINGUAL_VOCABULARY,
+    }
 
 
 def forced_tokens(

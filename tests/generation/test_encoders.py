@@ -1,11 +1,24 @@
 """Encoder-decoders of text, as T5 is, and of sound, as Whisper is."""
 
+import json
+import re
+
 import numpy as np
+import onnx
 import pytest
 
 import onnxc
 
-from support.generators import START, WIDTH, prompt_of, source_oracle, write_encoder_decoder
+from support.generators import (
+    START,
+    WIDTH,
+    decoder,
+    encoder,
+    prompt_of,
+    source_oracle,
+    tokenizer,
+    write_encoder_decoder,
+)
 from support.models import floats
 
 LANGUAGES = {"<|en|>": 258, "<|fr|>": 259, "<|de|>": 260}
@@ -64,3 +77,52 @@ def test_whisper_is_told_its_language_or_detects_it(tmp_path):
     ):
         with pytest.raises(onnxc.InputError, match=complaint):
             generator.generate(**arguments)
+
+
+def test_an_encoder_is_calibrated_on_texts(tmp_path):
+    texts = [prompt_of(40, seed) for seed in range(4)]
+    generator = onnxc.Generator(
+        write_encoder_decoder(tmp_path), precision="int8", calibration=texts
+    )
+    text_oracle(texts[0]).check([START], generator.generate(texts[0], max_new_tokens=3), 0.3)
+    sound = write_encoder_decoder(tmp_path / "sound", of_text=False)
+    with pytest.raises(onnxc.UnsupportedError, match="takes .'input_features'"):
+        onnxc.Generator(sound, precision="int8", calibration=texts)
+
+
+def test_whisper_as_genai_builds_it(tmp_path):
+    """Its encoder makes the keys of cross-attention, and only its tokenizer has the languages."""
+    first, projections = encoder(of_text=False), decoder("concat", cross="output").graph
+    first.graph.node.append(
+        onnx.helper.make_node("Identity", ["last_hidden_state"], ["encoder_hidden_states"])
+    )
+    first.graph.node.extend(
+        x for x in projections.node if re.match(r"c[kv]a?\d|.*encoder", x.output[0])
+    )
+    first.graph.output.extend(x for x in projections.output if ".encoder." in x.name)
+
+    def renamed(name):
+        name = re.sub(r"(past|present)\w*\.(\d)\.(\w+)\.(\w+)", r"\1_\4_\3_\2", name)
+        name = name.replace("_decoder_", "_self_").replace("_encoder_", "_cross_")
+        return name.replace("input_features", "audio_features")
+
+    for part, model in ("encoder", first), ("decoder", decoder("concat", cross="input")):
+        for names in (x for node in model.graph.node for x in (node.input, node.output)):
+            names[:] = list(map(renamed, names))
+        for info in *model.graph.input, *model.graph.output:
+            info.name = renamed(info.name)
+        onnx.save(model, tmp_path / f"{part}.onnx")
+    parts = {part: {"filename": f"{part}.onnx"} for part in ("encoder", "decoder")}
+    config = {"model": {"type": "whisper", "vocab_size": 51865, "context_length": 8, **parts}}
+    (tmp_path / "genai_config.json").write_text(json.dumps(config))
+    words = {"startoftranscript": START, "transcribe": TRANSCRIBE, "notimestamps": NO_TIMESTAMPS}
+    special, contents = LANGUAGES | {f"<|{word}|>": n for word, n in words.items()}, tokenizer()
+    end, _ = contents["added_tokens"]
+    contents["added_tokens"] = [end | {"content": x, "id": n} for x, n in special.items()]
+    contents["model"]["vocab"].pop("<s>")
+    contents["model"]["vocab"] |= special
+    (tmp_path / "tokenizer.json").write_text(json.dumps(contents))
+
+    feed = {"input_features": floats(1, 6, WIDTH)}
+    result = onnxc.Generator(tmp_path).generate(inputs=feed, language="de")
+    source_oracle(feed).check([START, LANGUAGES["<|de|>"], TRANSCRIBE, NO_TIMESTAMPS], result)

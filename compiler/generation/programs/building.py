@@ -42,8 +42,16 @@ _LONGEST_SAMPLE = 512
 
 
 def build_encoder(path: Path, recipe: Recipe) -> Artifact:
-    model = _read(path)
-    return _build(model, _options(recipe, {})).artifact
+    model, options = _read(path), _options(recipe, {})
+    if recipe.calibration is not None:
+        inputs = {x.name: _dtype(x) for x in model.graph.input}
+        if inputs.keys() - {ports.MASK} != {ports.TOKENS}:
+            raise UnsupportedError(f"calibration is texts, and the encoder takes {[*inputs]}")
+        runs = _runs(recipe.calibration, min(_LONGEST_SAMPLE, recipe.context or _LONGEST_SAMPLE))
+        given = ({ports.TOKENS: [run], ports.MASK: [[1] * len(run)]} for run in runs)
+        feeds = [{name: np.array(x[name], dtype) for name, dtype in inputs.items()} for x in given]
+        options = replace(options, calibration=feeds)
+    return _feeding_decoder(_build(model, options).artifact)
 
 
 def build_projector(path: Path, recipe: Recipe) -> Artifact:
@@ -55,7 +63,11 @@ def build_projector(path: Path, recipe: Recipe) -> Artifact:
         raise _cannot_drive(path, "returns no keys and values of cross-attention")
     idle = inputs.keys() - {ports.ENCODER_STATES, ports.ENCODER_MASK}
     constants = {name: _filled(inputs[name]) for name in sorted(idle)}
-    artifact = _build(model, _options(recipe, constants)).artifact
+    return _feeding_decoder(_build(model, _options(recipe, constants)).artifact)
+
+
+def _feeding_decoder(artifact: Artifact) -> Artifact:
+    """Name the outputs as the inputs that they become."""
     outputs = [replace(x, name=_STATE.sub("past_key_values", x.name)) for x in artifact.outputs]
     return replace(artifact, outputs=outputs)
 
@@ -72,7 +84,7 @@ def build_decoder(path: Path, recipe: Recipe) -> Artifact:
     _keep_all_rows(model)
     options = _options(recipe, constants)
     calls = _Calls(inputs, states, recipe, path)
-    if recipe.calibration is not None:
+    if recipe.calibration is not None and not any(map(_is_cross, inputs)):
         options = replace(options, calibration=calls.first_feeds(recipe.calibration))
     try:
         result = _build(model, replace(options, decoder=calls.step()))
@@ -90,11 +102,22 @@ def build_decoder(path: Path, recipe: Recipe) -> Artifact:
 
 
 def _read(path: Path) -> onnx.ModelProto:
-    """Weights that are also inputs are frozen."""
+    """Weights that are also inputs are frozen, and tensors get the names that Optimum gives."""
     model = read_model(path)
     stored = initializers(model.graph)
     _keep(model.graph.input, [x.name for x in model.graph.input if x.name not in stored])
+    infos = *model.graph.input, *model.graph.output
+    if renamed := {x.name: new for x in infos if (new := ports.usual_name(x.name)) != x.name}:
+        for node in walk(model.graph.node):
+            for names in node.input, node.output:
+                names[:] = [renamed.get(name, name) for name in names]
+        for info in infos:
+            info.name = renamed.get(info.name, info.name)
     return model
+
+
+def _runs(texts: Iterable[Sequence[int]], most: int) -> list[Sequence[int]]:
+    return [text[at : at + most] for text in texts for at in range(0, len(text), most)]
 
 
 def _keep(infos: Any, names: Sequence[str]) -> None:
@@ -208,8 +231,7 @@ class _Calls:
     def first_feeds(self, texts: Iterable[Sequence[int]]) -> list[dict[str, Array]]:
         """Return the feeds that start a sequence with each run of the texts' tokens."""
         most = 1 if self._length == 1 else min(_LONGEST_SAMPLE, self._context)
-        runs = (text[at : at + most] for text in texts for at in range(0, len(text), most))
-        return list(map(self._first_feed, runs))
+        return list(map(self._first_feed, _runs(texts, most)))
 
     def _first_feed(self, tokens: Sequence[int]) -> dict[str, Array]:
         sizes = binding([self._batch, self._length, self._past.dim], [1, len(tokens), 0])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onnxc import hub
 from onnxc.codegen.cache import Cache, compiler_digest, digest
-from onnxc.errors import ModelError, UnsupportedError
+from onnxc.errors import ModelError
 from onnxc.frontend.files.external import data_file
 from onnxc.generation.bundle import DECODER, ENCODER, PROJECTOR
 from onnxc.generation.folder import ModelFiles
@@ -39,9 +39,7 @@ class Recipe:
 
 def compiled(files: ModelFiles, recipe: Recipe) -> dict[str, Artifact]:
     """Return the artifacts by their roles."""
-    if files.encoder and recipe.calibration is not None:
-        raise UnsupportedError("calibration is for models without an encoder")
-    names = {DECODER: files.decoder, ENCODER: files.encoder, PROJECTOR: files.without_past}
+    names = {ENCODER: files.encoder, DECODER: files.decoder, PROJECTOR: files.without_past}
     store = Cache()
     return {role: _artifact(role, name, recipe, store) for role, name in names.items() if name}
 

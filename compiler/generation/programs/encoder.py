@@ -13,20 +13,23 @@ from onnxc.runtime.tensors import Array
 
 
 class Encoder:
-    def __init__(self, encoder: Artifact, projector: Artifact, threads: int | None) -> None:
-        self._encoder, self._projector = Model(encoder, threads), Model(projector, threads)
+    def __init__(self, encoder: Artifact, projector: Artifact | None, threads: int | None) -> None:
+        self._encoder = Model(encoder, threads)
+        self._projector = projector and Model(projector, threads)
         self._inputs = {info.name: info for info in encoder.inputs}
 
     def run(self, tokens: Sequence[int] | None, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Return the decoder's inputs that stay the same from token to token."""
         feed = self._feed(tokens, inputs)
-        states = self._encoder.run(None, feed)[0]
+        states, *crossed = self._encoder.run(None, feed)
         if len(states) != 1:
             raise InputError(f"inputs has a batch of {len(states)}: use generate_batch for several")
         mask = np.asarray(feed.get(ports.MASK, ()), np.int64)
         if mask.shape != states.shape[:2]:
             mask = np.ones(states.shape[:2], np.int64)
         source = {ports.ENCODER_STATES: states, ports.ENCODER_MASK: mask}
+        if not self._projector:
+            return source | {info.name: x for info, x in zip(self._encoder.outputs[1:], crossed)}
         projected = self._projector(*(source[info.name] for info in self._projector.inputs))
         return source | {info.name: x for info, x in zip(self._projector.outputs, projected)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,16 @@ TOKENS, MASK, POSITIONS, CACHE_POSITIONS = (
 ENCODER_STATES, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 # The passes add these inputs, which have no elements. Their lengths are sizes that a call needs.
 PAST, KEPT, CAPACITY = "past", "kept", "capacity"
+_GENAI_STATE = re.compile(r"(past|present)_(key|value)_(self|cross)_(\d+)")
+
+
+def usual_name(name: str) -> str:
+    """Return what Optimum calls an input or output of GenAI's encoder-decoders."""
+    if not (match := _GENAI_STATE.fullmatch(name)):
+        return "input_features" if name == "audio_features" else name
+    tense, kind, side, layer = match.groups()
+    stem = "past_key_values" if tense == "past" else tense
+    return f"{stem}.{layer}.{'decoder' if side == 'self' else 'encoder'}.{kind}"
 
 
 @dataclass(frozen=True)

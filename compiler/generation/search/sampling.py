@@ -17,7 +17,7 @@ def log_total(scores: Array) -> float:
 
 def best(scores: Array, count: int) -> Array:
     """Return the positions of the highest scores, the highest first."""
-    if 0 < (run := len(scores) // (_RUNS_FOR_EACH * count)):
+    if (run := len(scores) // (_RUNS_FOR_EACH * count)) > 0:
         # The peaks of so many runs are at least this high, and few other scores are.
         peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), run))
         top = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
