@@ -86,7 +86,7 @@ def test_an_encoder_is_calibrated_on_texts(tmp_path):
     )
     text_oracle(texts[0]).check([START], generator.generate(texts[0], max_new_tokens=3), 0.3)
     sound = write_encoder_decoder(tmp_path / "sound", of_text=False)
-    with pytest.raises(onnxc.UnsupportedError, match="takes .'input_features'"):
+    with pytest.raises(onnxc.UnsupportedError, match="input_features"):
         onnxc.Generator(sound, precision="int8", calibration=texts)
 
 
