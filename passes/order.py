@@ -18,6 +18,7 @@ from onnxc.passes.generation.step import DecoderStep
 from onnxc.passes.generation.stream_attention import stream_attention
 from onnxc.passes.generation.update_in_place import update_in_place
 from onnxc.passes.layout.choose_layouts import choose_layouts
+from onnxc.passes.layout.halve_weights import halve_weights
 from onnxc.passes.layout.pack_weights import pack_weights
 from onnxc.passes.layout.pad_planes import pad_planes
 from onnxc.passes.layout.use_winograd import use_winograd
@@ -86,6 +87,7 @@ PASSES = (
     Pass(pad_planes, 3),
     Pass(use_winograd, 3),
     Pass(pack_weights, 3),
+    Pass(halve_weights, 3),
     Pass(fold_scales, 3),
     Pass(use_reciprocals, 3),
     Pass(fuse_epilogues, 2),

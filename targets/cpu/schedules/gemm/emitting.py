@@ -54,7 +54,7 @@ class ProductWriter:
         blocks = dims.ceil_div(self._rows, size)
         number = dims.index("block", blocks)
         # Neighbouring tasks share whichever operand is dearer to fetch.
-        order = [number, product.panel][:: 1 if plan.panels == "in place" else -1]
+        order = [number, product.panel][:: -1 if plan.panels == "copied" else 1]
         with source.tasks(*(loop.dim for loop in product.batch), *order):
             width = self._width()
             if plan.panels == "decoded" and dims.at_most(self._rows, plan.direct_rows):
