@@ -1,7 +1,8 @@
 """A compiled model, ready to call."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Protocol
 
 from onnxc import hub
@@ -9,6 +10,7 @@ from onnxc.errors import ArtifactError, InputError
 from onnxc.runtime.artifact import Artifact, parse_artifact, read_artifact
 from onnxc.runtime.executable import Executable
 from onnxc.runtime.executable import thread_count as thread_count
+from onnxc.runtime.frames import frame_feed, is_frame
 from onnxc.runtime.tensors import OPTIONAL, TensorInfo, containers
 
 
@@ -42,7 +44,7 @@ class Model:
         self._inputs, self._outputs, self._defaults = engine.inputs, engine.outputs, engine.defaults
         self._names = [x.name for x in engine.inputs]
         self._positions = {x.name: position for position, x in enumerate(engine.outputs)}
-        self._invoke = engine.invoke
+        self._invoke, self._pick = engine.invoke, _picker(self._names)
 
     @property
     def _artifact(self) -> Artifact:
@@ -58,8 +60,8 @@ class Model:
         return list(self._outputs)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        """Return the only output, or a tuple of them."""
-        if named or len(arrays) != len(self._names):
+        """Return the only output, or a tuple of them. A data frame may stand for the inputs."""
+        if named or len(arrays) != len(self._names) or (len(arrays) == 1 and is_frame(*arrays)):
             outputs = self._invoke(self._ordered(self._feed(arrays, named)))
         else:
             outputs = self._invoke(arrays)
@@ -67,12 +69,12 @@ class Model:
 
     def run(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Return the named outputs, or all of them, as ONNX Runtime does."""
+        is_plain = type(input_feed) is dict and len(input_feed) == len(self._names)
         try:
-            arrays = [input_feed[name] for name in self._names]
-            is_exact = len(arrays) == len(input_feed)
-        except (LookupError, TypeError):
-            is_exact = False
-        outputs = self._invoke(arrays if is_exact else self._ordered(input_feed))
+            arrays = self._pick(input_feed) if is_plain else None
+        except KeyError:
+            arrays = None
+        outputs = self._invoke(arrays or self._ordered(input_feed))
         if not output_names:
             return outputs
         names = [output_names] if isinstance(output_names, str) else output_names
@@ -102,11 +104,15 @@ class Model:
         if len(arrays) > len(names):
             raise InputError(f"expected the {len(names)} inputs {names}, got {len(arrays)}")
         feed = dict(zip(names, arrays))
+        if len(arrays) == 1 and is_frame(*arrays):
+            feed = frame_feed(arrays[0], [x for x in self.inputs if x.name not in named]) or feed
         if repeated := feed.keys() & named.keys():
             raise InputError(f"input {repeated.pop()!r} is given both by position and by name")
         return {**feed, **named}
 
     def _ordered(self, feed: Mapping[str, Any]) -> list[Any]:
+        if is_frame(feed):
+            feed = frame_feed(feed, self.inputs)
         if not isinstance(feed, Mapping):
             raise InputError(f"expected a dictionary of inputs, got a {type(feed).__name__}")
         for name in feed:
@@ -122,6 +128,14 @@ class Model:
             else feed.get(x.name)
             for x in self._inputs
         ]
+
+
+def _picker(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    """Return the fastest function that lists a feed's inputs in order."""
+    if len(names) == 1:
+        [name] = names
+        return lambda feed: (feed[name],)
+    return itemgetter(*names) if names else lambda _: ()
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, mmap: bool = False) -> Model:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -82,6 +83,10 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return dtype
 
 
+class _MismatchError(Exception):
+    """Describes a value that will not do. Most do, so no message is written beforehand."""
+
+
 def converted(
     given: Any, expected: TensorInfo, role: str = "input", any_shape: bool = False
 ) -> Any:
@@ -89,65 +94,77 @@ def converted(
 
     A sequence is a list, a map is a dictionary, and an empty optional is None.
     """
-    where = f"{role} {expected.name!r}: expected {expected}, got"
-    if containers(expected):
-        return _contents(given, containers(expected), expected.dtype, where)
-    return _tensor(given, expected.dtype, None if any_shape else expected.shape, where)
-
-
-def _contents(given: Any, nesting: tuple[str, ...], dtype: np.dtype[Any], where: str) -> Any:
-    if not nesting:
-        return _tensor(given, dtype, None, where)
-    if nesting[0] == OPTIONAL:
-        return None if given is None else _contents(given, nesting[1:], dtype, where)
-    if nesting[0] == SEQUENCE and isinstance(given, list | tuple):
-        return [_contents(item, nesting[1:], dtype, where) for item in given]
-    if nesting[0] == SEQUENCE or not isinstance(given, Mapping):
-        raise InputError(f"{where} a {type(given).__name__} in place of the {nesting[0]}")
-    keys = _tensor(
-        list(given), HANDLE if nesting[0] == INT_MAP else STRING, (None,), where + " keys"
-    )
-    values = (_contents(value, nesting[1:], dtype, where) for value in given.values())
-    plain = (value.item() if getattr(value, "ndim", 1) == 0 else value for value in values)
-    return dict(zip(keys.tolist(), plain))
-
-
-def _tensor(
-    given: Any, dtype: np.dtype[Any], shape: tuple[int | str | None, ...] | None, where: str
-) -> Array:
     try:
-        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+        if containers(expected):
+            return _contents(given, containers(expected), expected.dtype)
+        return _tensor(given, expected.dtype, None if any_shape else expected.shape)
+    except _MismatchError as got:
+        raise InputError(f"{role} {expected.name!r}: expected {expected}, got {got}") from None
+
+
+def _contents(given: Any, nesting: tuple[str, ...], dtype: np.dtype[Any]) -> Any:
+    if not nesting:
+        return _tensor(given, dtype, None)
+    if nesting[0] == OPTIONAL:
+        return None if given is None else _contents(given, nesting[1:], dtype)
+    if nesting[0] == SEQUENCE and isinstance(given, list | tuple):
+        return [_contents(item, nesting[1:], dtype) for item in given]
+    if nesting[0] == SEQUENCE or not isinstance(given, Mapping):
+        raise _MismatchError(f"a {type(given).__name__} in place of the {nesting[0]}")
+    try:
+        keys = _tensor(list(given), HANDLE if nesting[0] == INT_MAP else STRING, (None,)).tolist()
+    except _MismatchError as got:
+        raise _MismatchError(f"keys {got}") from None
+    values = list(given.values())
+    if not nesting[1:] and set(map(type, values)) <= {int, float, str}:
+        return dict(zip(keys, _tensor(values, dtype, None).tolist()))
+    items = (_contents(value, nesting[1:], dtype) for value in values)
+    return dict(zip(keys, (x.item() if getattr(x, "ndim", 1) == 0 else x for x in items)))
+
+
+def _tensor(given: Any, dtype: np.dtype[Any], shape: tuple[int | str | None, ...] | None) -> Array:
+    try:
+        if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__"):
             given = _shared(given)
-        array = np.asarray(given, STRING if dtype == STRING else None)
+        array = original = np.asarray(given, STRING if dtype == STRING else None)
     except (RuntimeError, TypeError, ValueError) as error:
-        kind = type(given).__name__
-        raise InputError(f"{where} a {kind} that is not an array ({error})") from None
-    got = f"{where} {getattr(given, 'dtype', array.dtype)}{list(array.shape)}"
+        raise _MismatchError(f"a {type(given).__name__} that is not an array ({error})") from None
     if shape == () and array.size == 1:  # callers pass scalars that way to ONNX Runtime
         array = array.reshape(())
-    if shape is not None and array.ndim != len(shape):
-        raise InputError(
-            f"{got}, of rank {array.ndim} instead of {len(shape)}{_hint(array, shape)}"
-        )
-    for axis, (size, wanted) in enumerate(zip(array.shape, shape or array.shape)):
-        if isinstance(wanted, int) and size != wanted:
-            hint = _hint(array, shape or ())
-            raise InputError(f"{got}, whose axis {axis} is {size} instead of {wanted}{hint}")
-        if size > LONGEST_AXIS:
-            raise InputError(f"{got}, whose axis {axis} is longer than {LONGEST_AXIS}")
-    if dtype == STRING:
-        return _strings(array, got)
-    if array.dtype != dtype:
-        is_typeless = array.size == 0 and not isinstance(given, np.ndarray)
-        if not is_typeless and _kind(array.dtype) not in _ACCEPTED[_kind(dtype)]:
-            raise InputError(f"{got}, which cannot be converted without changing its meaning")
-        with np.errstate(all="ignore"):
-            original, array = array, array.astype(dtype)
-        if _kind(dtype) != "float" and not np.array_equal(original, array):
-            raise InputError(f"{got}, with values that {dtype} cannot hold")
-    if array.dtype is not dtype:  # such as long long for long
+    try:
+        _check_shape(array, shape)
+        if dtype == STRING:
+            array = _strings(array)
+        elif array.dtype != dtype:
+            array = _cast(array, dtype, array.size == 0 and not isinstance(given, np.ndarray))
+    except _MismatchError as fault:
+        got = f"{getattr(given, 'dtype', original.dtype)}{list(original.shape)}"
+        raise _MismatchError(f"{got}, {fault}") from None
+    if array.dtype is not dtype and dtype != STRING:  # such as long long for long
         array = array.view(dtype)
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def _check_shape(array: Array, shape: tuple[int | str | None, ...] | None) -> None:
+    if shape is not None and array.ndim != len(shape):
+        raise _MismatchError(f"of rank {array.ndim} instead of {len(shape)}{_hint(array, shape)}")
+    for axis, (size, wanted) in enumerate(zip(array.shape, shape or array.shape)):
+        if size != wanted and isinstance(wanted, int):
+            hint = _hint(array, shape or ())
+            raise _MismatchError(f"whose axis {axis} is {size} instead of {wanted}{hint}")
+        if size > LONGEST_AXIS:
+            raise _MismatchError(f"whose axis {axis} is longer than {LONGEST_AXIS}")
+
+
+def _cast(array: Array, dtype: np.dtype[Any], is_typeless: bool) -> Array:
+    if not is_typeless and _kind(array.dtype) not in _ACCEPTED[_kind(dtype)]:
+        raise _MismatchError("which cannot be converted without changing its meaning")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    if _kind(dtype) != "float" and not np.array_equal(array, result):
+        raise _MismatchError(f"with values that {dtype} cannot hold")
+    return result
 
 
 def _shared(tensor: Any) -> Any:
@@ -175,10 +192,10 @@ def _hint(array: Array, shape: tuple[int | str | None, ...]) -> str:
     return next((f": {cure}" for cure, result in cures.items() if fits(result)), "")
 
 
-def _strings(array: Array, got: str) -> Array:
+def _strings(array: Array) -> Array:
     def text(item: object) -> str:
         if not isinstance(item, str | bytes):
-            raise InputError(f"{got}, which holds a {type(item).__name__}")
+            raise _MismatchError(f"which holds a {type(item).__name__}")
         return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
     items = array.ravel().tolist()
@@ -190,5 +207,6 @@ def _strings(array: Array, got: str) -> Array:
 _ACCEPTED = {"float": ("float", "int", "bool"), "int": ("int", "bool"), "bool": ("int", "bool")}
 
 
+@lru_cache  # a dtype is slow to give its name
 def _kind(dtype: np.dtype[Any]) -> str:
     return next((kind for kind in _ACCEPTED if kind in dtype.name), "other")
