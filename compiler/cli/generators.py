@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import onnxc
 from onnxc.cli import terminal
-from onnxc.cli.options import CompileFlags, Inputs, Threads
+from onnxc.cli.options import CompileFlags, Device, Inputs, Threads
 from onnxc.errors import InputError
 from onnxc.tools.wording import counted, in_seconds
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnxc.generation.search.continuation import Piece
 
 Source = Annotated[str, Argument(help="A model's folder, hf://owner/repo, or a saved generator.")]
-_COMPILE_FLAGS = ("target", "arch", "precision")
+_COMPILE_FLAGS = ("target", "arch", "precision", "device")
 
 
 def _open(
@@ -36,9 +36,12 @@ def _open(
     ] = None,
     cache_dtype: Annotated[str | None, Option(help="float16 halves the cache.")] = None,
     threads: Threads = None,
+    device: Device = None,
 ) -> "Generator":
     texts = [path.read_text("utf-8", errors="replace") for path in calibration or ()] or None
-    return onnxc.Generator(source, target, None, precision, texts, threads, file, cache_dtype)
+    return onnxc.Generator(
+        source, target, None, precision, texts, threads, file, cache_dtype, device or 0
+    )
 
 
 def _settings(

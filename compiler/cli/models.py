@@ -65,7 +65,7 @@ def _open_artifact(path: Path, flags: CompileFlags) -> Artifact:
     """Load an artifact that can run here. `--shape` can still choose the generated inputs."""
     from onnxc.runtime.model import load
 
-    if others := [name for name in flags if name != "shapes"]:
+    if others := [name for name in flags if name not in ("shapes", "device")]:
         raise InputError(f"{str(path)!r} is already compiled, so it takes no {', '.join(others)}")
     return load(path)._artifact
 

@@ -45,6 +45,7 @@ _InputsFlag = Annotated[
     ),
 ]
 Threads = Annotated[int | None, Option(min=0, help="Threads for a call. Default: one per core.")]
+Device = Annotated[int | None, Option(min=0, help="The number of the GPU to use. Default: 0.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Shapes = Annotated[
     list[str] | None,
@@ -66,6 +67,7 @@ def _compile_flags(
     arch: Annotated[
         str | None, Option(help="Such as x86-64-v3, aarch64 or sm_80. Default: this machine's.")
     ] = None,
+    device: Device = None,
     opt_level: Annotated[
         int | None,
         Option("--opt-level", "-O", help="0 none, 1 folding, 2 + fusion, 3 + layout. Default: 3."),
@@ -95,6 +97,7 @@ def _compile_flags(
     flags = {
         "target": target,
         "arch": arch,
+        "device": device,
         "opt_level": opt_level,
         "disable_passes": disable_pass,
         "shapes": shape and parse_shapes(shape),

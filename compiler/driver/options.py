@@ -10,6 +10,7 @@ from onnxc.driver.precision import Feed, check_choice, listed_feeds
 from onnxc.frontend.signature import Constants, Shapes
 from onnxc.passes.generation.step import DecoderStep
 from onnxc.passes.order import HIGHEST_LEVEL
+from onnxc.runtime.executable import device_number
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,14 @@ class Options:
     calibration: Iterable[Feed] | None = None
     keep_float: Iterable[str] = ()
     decoder: DecoderStep | None = None
+    device: int = 0
 
     def settled(self) -> Options:
         """Return the options with lists for what may be iterators, or single items."""
         check_choice(self.precision, self.calibration is not None)
         return replace(
             self,
+            device=device_number(self.device, self.target),
             disable_passes=_names(self.disable_passes),
             extra_outputs=_names(self.extra_outputs),
             calibration=None if self.calibration is None else listed_feeds(self.calibration),

@@ -70,6 +70,7 @@ def compile(
     keep_float: Iterable[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    device: int = 0,
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
@@ -86,6 +87,7 @@ def compile(
         keep_float: The names of ONNX nodes that `precision` leaves alone.
         dump_dir: A folder for the IR after every pass, the kernels' code and the memory plan.
         threads: The most threads that one call uses. By default, one for each core.
+        device: The number of the GPU to run on, which is also the default for `arch`.
     """
     thread_count(threads)
     options = Options(
@@ -93,7 +95,7 @@ def compile(
     )
     options = replace(options, precision=precision, calibration=calibration, keep_float=keep_float)
     # The caller's iterators run here, where they may still wait for a thread that forks.
-    options = options.settled()
+    options = replace(options, device=device).settled()
     with progress_line() as progress:
         return _compile_model(source, options, threads, progress)
 
@@ -134,7 +136,7 @@ def _compiled(
 ) -> Model:
     artifact = build(model, options, progress).artifact
     progress("weights", 0, 1)
-    return Model(artifact, threads)
+    return Model(artifact, threads, options.device)
 
 
 @dataclass(frozen=True)
@@ -243,7 +245,7 @@ def _target(options: Options, cache: Cache) -> Target:
         return CpuTarget(options.arch, cache)
     if options.target not in (CUDA, EMULATOR):
         raise TargetError(f"unknown target {options.target!r}: choose cpu, {CUDA} or {EMULATOR}")
-    return CudaTarget(options.target, options.arch, cache)
+    return CudaTarget(options.target, options.arch, cache, options.device)
 
 
 def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from onnxc.generation.search.grammar import Grammars
 from onnxc.generation.search.loops import extend, extend_together
 from onnxc.generation.settings import Settings, ignored_defaults
 from onnxc.generation.text import Prompt, Tokenizer
-from onnxc.runtime.executable import thread_count
+from onnxc.runtime.executable import device_number, thread_count
 
 Inputs = Mapping[str, Any]
 
@@ -39,7 +39,7 @@ class Generator:
 
     Args:
         source: A model's folder, "hf://owner/repo", or a file that `save` wrote.
-        target, arch, precision, threads: As for `onnxc.compile`.
+        target, arch, precision, threads, device: As for `onnxc.compile`.
         calibration: Typical texts, from which `precision` takes its scales.
         file: Which decoder to use, where the folder has several variants.
         cache_dtype: "float16" to halve the cache of keys and values.
@@ -55,6 +55,7 @@ class Generator:
         threads: int | None = None,
         file: str | os.PathLike[str] | None = None,
         cache_dtype: str | None = None,
+        device: int = 0,
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise ModelError(f"expected a model's folder, got {type(source).__name__}")
@@ -65,7 +66,9 @@ class Generator:
         if is_bundle(source):
             choices = arch, precision, calibration, file, cache_dtype
             if target != "cpu" or any(choice is not None for choice in choices):
-                raise InputError(f"{os.fspath(source)!r} is compiled, so it takes only threads")
+                raise InputError(
+                    f"{os.fspath(source)!r} is compiled, so it takes only threads and device"
+                )
             self._bundle = read_bundle(source, cores)
             self._tokenizer = Tokenizer(self._bundle.description)
         else:
@@ -77,14 +80,16 @@ class Generator:
             texts = [calibration] if isinstance(calibration, str) else calibration
             samples = None if texts is None else list(map(self._tokenizer.encode, texts))
             sizes = description.context, files.head_size
-            recipe = Recipe(target, arch, precision, samples, cache_dtype, *sizes)
+            recipe = Recipe(
+                target, arch, precision, samples, cache_dtype, *sizes, device_number(device, target)
+            )
             self._bundle = Bundle(description, compiled(files, recipe))
 
         artifacts, self._description = self._bundle.artifacts, self._bundle.description
-        self._decoder = Decoder(artifacts[DECODER], threads)
+        self._decoder = Decoder(artifacts[DECODER], threads, device)
         self._encoder: Encoder | None = None
         if ENCODER in artifacts:
-            self._encoder = Encoder(artifacts[ENCODER], artifacts.get(PROJECTOR), threads)
+            self._encoder = Encoder(artifacts[ENCODER], artifacts.get(PROJECTOR), threads, device)
         self._grammars = Grammars(self._tokenizer)
         # The last generation's state and tokens. Whoever takes them has them alone.
         self._last: deque[tuple[State, list[int]]] = deque(maxlen=1)

@@ -27,13 +27,15 @@ from onnxc.runtime.tensors import STRING
 _log = logging.getLogger("onnxc")
 
 
-def compiled(recipe: Recipe, target: str, threads: int | None) -> tuple[Model, Mapping[str, Any]]:
+def compiled(
+    recipe: Recipe, target: str, threads: int | None, device: int
+) -> tuple[Model, Mapping[str, Any]]:
     """Return the model, and the facts that its file states about it."""
     store = Cache()
-    key = _key(recipe, target, store)
+    key = _key(recipe, target, device, store)
     if key and (artifact := store.find_artifact(key)):
         _log.info("loaded the compiled model from %s", store.folder)
-        return Model(artifact, threads), artifact.notes["model"]
+        return Model(artifact, threads, device), artifact.notes["model"]
 
     from onnxc.frontend.files.reader import read_model
     from onnxc.frontend.summary import summarize
@@ -43,9 +45,11 @@ def compiled(recipe: Recipe, target: str, threads: int | None) -> tuple[Model, M
     _log.info("compiling the model, which is not in %s", store.folder)
     proto, level = read_model(edited(recipe)), min(recipe.opt_level, HIGHEST_LEVEL)
     shapes = overridden_shapes(proto, recipe.sizes)
-    model = onnxc.compile(proto, target, opt_level=level, shapes=shapes, threads=threads)
+    model = onnxc.compile(
+        proto, target, opt_level=level, shapes=shapes, threads=threads, device=device
+    )
     # The files may have changed meanwhile.
-    if key and _is_settled(model) and key == _key(recipe, target, store):
+    if key and _is_settled(model) and key == _key(recipe, target, device, store):
         store.keep_artifact(key, model._artifact)
     return model, summarize(proto)
 
@@ -63,13 +67,13 @@ def _is_settled(model: Model) -> bool:
     return not engine.python or all(step.is_builtin for step in engine.python.steps)
 
 
-def _key(recipe: Recipe, target: str, store: Cache) -> str | None:
+def _key(recipe: Recipe, target: str, device: int, store: Cache) -> str | None:
     """None means that the model cannot be read, for compiling it to explain."""
     try:
         content = list(_content(recipe, store))
     except (ModelError, OSError, ValueError):
         return None
-    gpu = present_capability() if target == CUDA else None
+    gpu = present_capability(device) if target == CUDA else None
     machine = system.host_platform(), sorted(system.host_features()), gpu
     choices = target, recipe.opt_level, sorted(recipe.sizes.items()), recipe.seed
     return digest(

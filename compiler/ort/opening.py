@@ -25,6 +25,7 @@ class Opened(NamedTuple):
     """`facts` are what the model's file states about it."""
 
     provider: str
+    device: int
     model: Model
     facts: Mapping[str, Any]
 
@@ -69,14 +70,14 @@ def _compiler_needed() -> Iterator[None]:
 def _loaded(
     path: Path, recipe: Recipe, providers: Mapping[str, known.Settings], threads: int
 ) -> Opened:
-    model = load(path, threads)
-    provider, facts = known.provider_of(model._artifact.target), model._artifact.notes["model"]
-    known.require_usable(provider, providers.get(provider, {}))
+    artifact = load(path, threads)._artifact
+    provider, facts = known.provider_of(artifact.target), artifact.notes["model"]
+    device = known.usable_device(provider, providers.get(provider, {}))
     if recipe.initializers or recipe.files:
         raise InputError(f"{str(path)!r} is already compiled, so it takes no initializers")
     if recipe.seed is not None and facts["operators"].keys() & (RANDOM_OPERATORS - {"Dropout"}):
         raise InputError(f"{str(path)!r} is already compiled, so set_seed cannot reach it")
-    return Opened(provider, model, facts)
+    return Opened(provider, device, Model(artifact, threads, device), facts)
 
 
 def _compiled_for_first(
@@ -86,8 +87,8 @@ def _compiled_for_first(
     from onnxc.ort.compiling import compiled  # which the runtime alone cannot import
 
     def using(provider: str) -> Opened:
-        known.require_usable(provider, providers[provider])
-        return Opened(provider, *compiled(recipe, known.TARGETS[provider], threads))
+        device = known.usable_device(provider, providers[provider])
+        return Opened(provider, device, *compiled(recipe, known.TARGETS[provider], threads, device))
 
     names = list(providers)
     for name in names[: names.index(known.CPU)]:

@@ -49,20 +49,20 @@ def requested(
     return chosen
 
 
-def require_usable(name: str, settings: Settings) -> None:
-    """A `TargetError` means that the next provider may be tried."""
+def usable_device(name: str, settings: Settings) -> int:
+    """Return the device's number. A `TargetError` means that the next provider may be tried."""
     if name not in TARGETS:
         raise TargetError(f"onnxc only has {' and '.join(TARGETS)}")
-    if TARGETS[name] == CUDA:
-        Driver()  # which says why, if there is no GPU to use
-        if (device := str(settings.get("device_id", 0))) != "0":
-            raise InputError(
-                f"onnxc cannot run on device_id {device}: choose the GPU with CUDA_VISIBLE_DEVICES"
-            )
+    if TARGETS[name] != CUDA:
+        return 0
+    if not (device := str(settings.get("device_id", 0))).isdecimal():
+        raise InputError(f"device_id must be a GPU's number, from 0, got {device!r}")
+    Driver(int(device))  # which says why, if there is no such GPU to use
+    return int(device)
 
 
-def settings_in_use(name: str) -> dict[str, str]:
-    return {"device_id": "0"} if TARGETS[name] == CUDA else {}
+def settings_in_use(name: str, device: int) -> dict[str, str]:
+    return {"device_id": str(device)} if TARGETS[name] == CUDA else {}
 
 
 def provider_of(target: str) -> str:

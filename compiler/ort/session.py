@@ -93,12 +93,14 @@ class InferenceSession:
         trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         try:
             with trace.span("session_initialization") if trace else nullcontext():
-                provider, model, facts = open_model(source, options, wanted)
+                provider, device, model, facts = open_model(source, options, wanted)
         except Error as error:
             raise from_loading(error) from error.__cause__
         self._sess = Runner(model, trace)
         self._providers = list(known.requested([provider]))
-        self._provider_options = {name: known.settings_in_use(name) for name in self._providers}
+        self._provider_options = {
+            name: known.settings_in_use(name, device) for name in self._providers
+        }
         self._inputs_meta = list(map(NodeArg, model.inputs))
         self._outputs_meta = list(map(NodeArg, model.outputs))
         self._overridable_initializers = [

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from onnxc.errors import ArtifactError, InputError, TargetError
 from onnxc.runtime import abi
 from onnxc.runtime.artifact import Artifact
+from onnxc.runtime.cuda.device import CUDA
 from onnxc.runtime.native import linking, system
 from onnxc.runtime.python_steps import calling
 from onnxc.runtime.python_steps.steps import PythonPart
@@ -25,8 +27,13 @@ class Executable:
     """The engine of a model that has one artifact. The first call links the code."""
 
     def __init__(
-        self, artifact: Artifact, threads: int | None = None, hooks: Sequence[Hook] = ()
+        self,
+        artifact: Artifact,
+        threads: int | None = None,
+        hooks: Sequence[Hook] = (),
+        device: int = 0,
     ) -> None:
+        self.device = device_number(device, artifact.target)
         artifact.block.whole()  # a model never depends on the files that it was compiled from
         self.artifact, self._hooks = artifact, hooks
         self.inputs, self.outputs = artifact.inputs, artifact.outputs
@@ -39,7 +46,9 @@ class Executable:
 
     def with_hooks(self, *hooks: Hook) -> Executable:
         """Return a twin with more hooks, which shares the code, the weights and the draws."""
-        twin = Executable(self.artifact, self.requested_threads, [*self._hooks, *hooks])
+        twin = Executable(
+            self.artifact, self.requested_threads, [*self._hooks, *hooks], self.device
+        )
         twin._linked, twin._draws = self._library, self._draws
         return twin
 
@@ -60,9 +69,10 @@ class Executable:
         self._idle.append(workspace)
         return result
 
-    def _workspace_type(self) -> type[Workspace]:
+    def _workspace_type(self) -> Callable[..., Workspace]:
         if self.artifact.device:
-            return import_module("onnxc.runtime.cuda.workspace").DeviceWorkspace  # type: ignore[no-any-return]
+            kind = import_module("onnxc.runtime.cuda.workspace").DeviceWorkspace
+            return partial(kind, ordinal=self.device)
         return Workspace
 
     def _workspace(self) -> Workspace:
@@ -99,6 +109,15 @@ class Executable:
                 raise ArtifactError(f"the model's code cannot be linked: {error}") from error
             self._linked = self._linked or library
         return self._linked
+
+
+def device_number(device: int, target: str) -> int:
+    """Whether there is such a GPU shows at the first call, since compiling needs none."""
+    if not (hasattr(device, "__index__") and device >= 0):
+        raise InputError(f"device must be a GPU's number, from 0, got {device!r}")
+    if device and target != CUDA:
+        raise InputError(f"device={device} chooses a GPU, and the model's target is {target}")
+    return operator.index(device)
 
 
 def thread_count(threads: int | None) -> int:

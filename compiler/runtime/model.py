@@ -39,8 +39,11 @@ class Engine(Protocol):
 class Model:
     """Made by `onnxc.compile` and `onnxc.load`. Any number of threads may call it at once."""
 
-    def __init__(self, code: Artifact | Engine, threads: int | None = None) -> None:
-        self._engine = engine = Executable(code, threads) if isinstance(code, Artifact) else code
+    def __init__(
+        self, code: Artifact | Engine, threads: int | None = None, device: int = 0
+    ) -> None:
+        engine = Executable(code, threads, device=device) if isinstance(code, Artifact) else code
+        self._engine = engine
         self._inputs, self._outputs, self._defaults = engine.inputs, engine.outputs, engine.defaults
         self._names = [x.name for x in engine.inputs]
         self._positions = {x.name: position for position, x in enumerate(engine.outputs)}
@@ -91,7 +94,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(engine := self._engine, Executable):
-            return _unpickled, (b"".join(engine.artifact.chunks()), engine.requested_threads)
+            contents = b"".join(engine.artifact.chunks())
+            return _unpickled, (contents, engine.requested_threads, engine.device)
         return Model, (engine,)
 
     def _position(self, name: str) -> int:
@@ -138,13 +142,16 @@ def _picker(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]
     return itemgetter(*names) if names else lambda _: ()
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, mmap: bool = False) -> Model:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, mmap: bool = False, device: int = 0
+) -> Model:
     """Read a saved model, and check it for damage.
 
     Args:
         threads: The most threads that one call uses. By default, one for each core.
         mmap: Map the weights instead of copying them, so that processes share them. The file
             must then not be written to while the model lives.
+        device: The number of the GPU that a model for CUDA runs on.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"expected an artifact's path, got {type(path).__name__}")
@@ -152,8 +159,8 @@ def load(path: str | os.PathLike[str], threads: int | None = None, mmap: bool = 
     artifact = read_artifact(path, thread_count(threads), mapped=mmap)
     if obstacle := artifact.obstacle():
         raise ArtifactError(f"{os.fspath(path)!r} {obstacle}: compile it again with another arch")
-    return Model(artifact, threads)
+    return Model(artifact, threads, device)
 
 
-def _unpickled(contents: bytes, threads: int | None) -> Model:
-    return Model(parse_artifact(contents, "the pickled model"), threads)
+def _unpickled(contents: bytes, threads: int | None, device: int = 0) -> Model:
+    return Model(parse_artifact(contents, "the pickled model"), threads, device)

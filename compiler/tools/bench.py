@@ -92,6 +92,7 @@ def bench(
     tolerance: float,
     seconds: float,
     progress: Progress = lambda *_: None,
+    device: int = 0,
 ) -> list[Result]:
     """Return onnxc's result first. If no peer confirms its outputs, nothing is timed."""
     engines = ["onnxc", *installed_peers()]
@@ -108,7 +109,7 @@ def bench(
 
         def start(engine: str) -> _Worker:
             model, arrays = (compiled, our_inputs) if engine == "onnxc" else (path, inputs)
-            worker = _Worker([engine, model, threads, arrays])
+            worker = _Worker([engine, model, threads, arrays, device])
             stack.callback(worker.close)
             best = results[engine].start_up_seconds or math.inf
             results[engine].start_up_seconds = min(best, worker.start_up_seconds)

@@ -1,7 +1,8 @@
 """The process that `bench` starts for one engine. It imports little, as its start-up is measured.
 
-Arguments: the engine, the model, the threads, and a file with the inputs. It replies with a pickle
-when it has its first result, and then with one for each line of input, which is seconds to spend.
+Arguments: the engine, the model, the threads, a file with the inputs, and the GPU's number. It
+replies with a pickle when it has its first result, and then with one for each line of input, which
+is seconds to spend.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxc.tools.engines import OPENERS
+from onnxc.tools.engines import ON_GPU, OPENERS
 from onnxc.tools.timing import time_calls
 from onnxc.tools.wording import one_line
 
@@ -21,7 +22,7 @@ _GLANCE = 0.032  # seconds: two ticks of Windows' clock for CPU time
 _MOST_GLANCES = 60
 
 
-def serve(engine: str, model: str, threads: str, inputs: str) -> None:
+def serve(engine: str, model: str, threads: str, inputs: str, gpu: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever an engine prints must not get into them
 
@@ -31,7 +32,8 @@ def serve(engine: str, model: str, threads: str, inputs: str) -> None:
 
     feed = pickle.loads(Path(inputs).read_bytes())
     try:
-        run = OPENERS[engine](model, int(threads))
+        place = {"gpu": int(gpu)} if engine in ("onnxc", ON_GPU) else {}
+        run = OPENERS[engine](model, int(threads), **place)
         outputs = run(feed)
     except Exception as error:  # the engines' exceptions have no common base
         reply(one_line(error))

@@ -20,12 +20,14 @@ def installed_peers() -> list[str]:
     return [name for name, spec in specs.items() if spec and spec.name == name and spec.origin]
 
 
-def open_onnxc(path: str, threads: int) -> Run:
-    model = import_module("onnxc").load(path, threads)
+def open_onnxc(path: str, threads: int, *, gpu: int = 0) -> Run:
+    model = import_module("onnxc").load(path, threads, device=gpu)
     return lambda feed: model.run(None, feed)
 
 
-def open_onnxruntime(path: str, threads: int, *, optimize: bool = True, device: str = "CPU") -> Run:
+def open_onnxruntime(
+    path: str, threads: int, *, optimize: bool = True, device: str = "CPU", gpu: int = 0
+) -> Run:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     module = import_module("onnxruntime")
     onnxruntime = getattr(module, "_replaced", module)  # which `replace_onnxruntime` keeps
@@ -34,7 +36,8 @@ def open_onnxruntime(path: str, threads: int, *, optimize: bool = True, device: 
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Left to itself, the CUDA provider rounds float32 to TensorFloat-32, or runs on the CPU.
-    provider, settings = f"{device}ExecutionProvider", {"use_tf32": 0} if device == "CUDA" else {}
+    settings = {"use_tf32": 0, "device_id": gpu} if device == "CUDA" else {}
+    provider = f"{device}ExecutionProvider"
     session = onnxruntime.InferenceSession(path, options, [(provider, settings)])
     if provider not in session.get_providers():
         raise RuntimeError(f"it has no working {provider}")
@@ -55,7 +58,7 @@ def open_openvino(path: str, threads: int) -> Run:
     return lambda feed: request.infer(feed, share_inputs=True).to_tuple()
 
 
-OPENERS: dict[str, Callable[[str, int], Run]] = {
+OPENERS: dict[str, Callable[..., Run]] = {
     "onnxc": open_onnxc,
     "onnxruntime": open_onnxruntime,
     ON_GPU: partial(open_onnxruntime, device="CUDA"),

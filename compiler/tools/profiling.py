@@ -98,10 +98,11 @@ def profile(
     threads: int | None,
     build: Build | None = None,
     seconds: float = 1,
+    device: int = 0,
 ) -> Profile:
-    plain = Model(artifact, threads)
+    plain = Model(artifact, threads, device)
     latencies = time_calls(lambda: plain.run(None, feed), seconds / 4)
-    steps, runs = _observe(artifact, feed, threads, seconds)
+    steps, runs = _observe(artifact, feed, threads, seconds, device)
     sums = [sum(span.seconds for span in spans) for spans in runs]
     typical = runs[sums.index(median_high(sums))]
     launches = Counter(span.step for span in typical)
@@ -135,7 +136,7 @@ def profile(
 
 
 def _observe(
-    artifact: Artifact, feed: Mapping[str, Any], threads: int | None, seconds: float
+    artifact: Artifact, feed: Mapping[str, Any], threads: int | None, seconds: float, device: int
 ) -> tuple[Sequence[Mapping[str, Any]], list[list[Span]]]:
     """A span runs from the end of one observation to the start of the next."""
     runs: list[list[Span]] = []
@@ -155,7 +156,7 @@ def _observe(
         model._invoke(arrays)
 
     hook = StepHook(artifact, observe)
-    model = Model(Executable(artifact, threads, [hook]))
+    model = Model(Executable(artifact, threads, [hook], device))
     # Converting inputs and finding defaults would count as the first kernel's time.
     arrays = list(map(converted, model._ordered(feed), artifact.inputs))
     time_calls(call, seconds, most=_MOST_RUNS)

@@ -65,12 +65,12 @@ class Arch:
         return f"NVIDIA GPUs of compute capability {self.capabilities[0] / 10} and later"
 
 
-def find_arch(target: str, name: str | None) -> Arch:
-    """Return GPUs such as "sm_80" or "sm_80,sm_90". By default, the one that is present."""
+def find_arch(target: str, name: str | None, device: int = 0) -> Arch:
+    """Return GPUs such as "sm_80" or "sm_80,sm_90". By default, that of GPU `device`."""
     known = {f"sm_{capability}": capability for capability in _CAPABILITIES}
     is_emulated = target == EMULATOR
     if name is None:
-        present = None if is_emulated else present_capability()
+        present = None if is_emulated else present_capability(device)
         usable = [c for c in _CAPABILITIES if present and c <= present]
         capabilities = tuple(usable[-1:]) or _WITHOUT_A_GPU
     elif known.keys() >= (names := set(str(name).split(","))):

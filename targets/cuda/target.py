@@ -26,8 +26,8 @@ class CudaTarget:
     In that order, neighbouring jobs do not lower the same kernel at once.
     """
 
-    def __init__(self, name: str, arch: str | None, cache: Cache) -> None:
-        self.name, self._arch = name, find_arch(name, arch)
+    def __init__(self, name: str, arch: str | None, cache: Cache, device: int = 0) -> None:
+        self.name, self._arch = name, find_arch(name, arch, device)
         self.machine = self._arch.machine
         self._compiler = compiler = Compiler(self._arch, cache)
         cubins = {f"sm_{c}": partial(compiler.cubin, capability=c) for c in self._arch.capabilities}

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxc as ort
-from onnxc.ort import environment, providers
+from onnxc.ort import environment
 
 from support import networks
 from support.hub import Hub
@@ -294,9 +294,8 @@ def test_what_would_change_results_is_refused(session, tmp_path, monkeypatch):
     with pytest.raises(ort.InputError, match="takes no initializers"):
         ort.InferenceSession(tmp_path / "m.onnxc", options)
 
-    monkeypatch.setattr(providers, "Driver", lambda: None)
-    with pytest.raises(ort.InputError, match="device_id 1"):
-        ort.InferenceSession(small(), None, ["CUDAExecutionProvider"], [{"device_id": 1}])
+    with pytest.raises(ort.InputError, match="device_id must be"):
+        ort.InferenceSession(small(), None, ["CUDAExecutionProvider"], [{"device_id": -1}])
 
 
 def test_a_seed_makes_random_operators_repeatable(monkeypatch):

@@ -60,6 +60,7 @@ class CopyNode(ctypes.Structure):
 SIGNATURES = {
     "cuDriverGetVersion": [IntOut],
     "cuInit": [c_uint],
+    "cuDeviceGetCount": [IntOut],
     "cuDeviceGet": [IntOut, c_int],
     "cuDeviceGetName": [c_void_p, c_int, c_int],
     "cuDeviceGetAttribute": [IntOut, c_int, c_int],
@@ -101,7 +102,8 @@ class MockDriver:
 
     active = None
 
-    def __init__(self, artifact, emulated, capability=80, version=13000, memory=1 << 30):
+    def __init__(self, artifact, emulated, capability=80, version=13000, memory=1 << 30, gpu=0):
+        self.gpu = gpu
         self.code = DeviceCode.read(artifact.device, artifact.objects[1:])
         self.emulator = Emulator(DeviceCode.read(emulated.device, emulated.objects[1:]))
         self.capability, self.version, self.memory = capability, version, memory
@@ -142,8 +144,12 @@ class MockDriver:
         self._is_initialized = bool(self.capability)
         return 0 if self.capability else NO_DEVICE
 
+    def cuDeviceGetCount(self, out):
+        out[0] = self.gpu + 1
+
     def cuDeviceGet(self, out, ordinal):
-        out[0] = [0][ordinal]
+        assert ordinal == self.gpu, "another GPU was touched"
+        out[0] = ordinal
 
     def cuDeviceGetName(self, out, room, device):
         ctypes.memmove(out, name := b"Mock GPU\0", min(len(name), room))

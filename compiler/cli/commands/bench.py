@@ -62,7 +62,8 @@ def command(
     if tolerance is None:
         tolerance = default_tolerance(build.imported.graph, precision)
     with terminal.progress_bar() as progress:
-        results = bench(model, build.artifact, feed, threads, tolerance, seconds, progress)
+        device = flags.get("device", 0)
+        results = bench(model, build.artifact, feed, threads, tolerance, seconds, progress, device)
 
     engines = {result.engine: _figures(result, results[0]) for result in results}
     if as_json:

@@ -37,7 +37,7 @@ def command(
         (artifact, feed), build = step_of(generator, past, tokens), None
     else:
         artifact, feed, build = ready_to_run(model, flags, inputs)
-    result = profile(artifact, feed, threads, build)
+    result = profile(artifact, feed, threads, build, device=flags.get("device", 0))
     if trace:
         trace.write_text(json.dumps(result.chrome_trace()))
         terminal.note(f"Wrote {trace}")

@@ -37,7 +37,7 @@ def command(
     if output:
         outputs.require_room(output, artifact.outputs)
     expected = outputs.read_expected(inputs.expected_outputs() if inputs else [], artifact.outputs)
-    values = Model(artifact, threads).run(None, feed)
+    values = Model(artifact, threads, flags.get("device", 0)).run(None, feed)
     results = {x.name: value for x, value in zip(artifact.outputs, values)}
     _show(results)
     if output:

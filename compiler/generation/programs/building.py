@@ -127,7 +127,13 @@ def _keep(infos: Any, names: Sequence[str]) -> None:
 
 
 def _options(recipe: Recipe, constants: Mapping[str, Array]) -> Options:
-    return Options(recipe.target, recipe.arch, constants=constants, precision=recipe.precision)
+    return Options(
+        recipe.target,
+        recipe.arch,
+        constants=constants,
+        precision=recipe.precision,
+        device=recipe.device,
+    )
 
 
 def _build(model: onnx.ModelProto, options: Options) -> Build:

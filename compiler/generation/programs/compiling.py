@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -35,6 +35,7 @@ class Recipe:
     cache_dtype: str | None
     context: int | None
     head_size: int | None
+    device: int = field(default=0, repr=False)  # only its architecture is part of the cache's key
 
 
 def compiled(files: ModelFiles, recipe: Recipe) -> dict[str, Artifact]:
@@ -65,7 +66,7 @@ def _key(role: str, path: Path, recipe: Recipe, store: Cache) -> str | None:
         contents = list(map(store.file_digest, (path, *data)))
     except (ModelError, OSError, ValueError):
         return None
-    gpu = present_capability() if recipe.target == CUDA else None
+    gpu = present_capability(recipe.device) if recipe.target == CUDA else None
     machine = system.host_platform(), sorted(system.host_features()), gpu
     return digest(role, path.name, contents, recipe, machine, compiler_digest())
 

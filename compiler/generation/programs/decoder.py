@@ -38,8 +38,8 @@ class State:
 class Decoder:
     """It holds no state of its own, so any number of generations may use it at once."""
 
-    def __init__(self, artifact: Artifact, threads: int | None) -> None:
-        self.engine = open_engine(artifact, threads)
+    def __init__(self, artifact: Artifact, threads: int | None, device: int) -> None:
+        self.engine = open_engine(artifact, threads, device)
         self._notes = DecoderNotes(**artifact.notes["decoder"])
         self._inputs = {info.name: info for info in artifact.inputs}
         layouts = self._notes.caches.items()

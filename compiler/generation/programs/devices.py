@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 from onnxc.generation.programs.engines import Engine, Tensor
@@ -55,7 +56,7 @@ class DeviceEngine(Engine):
             return workspace.download(tensor)
 
     def _workspace_type(self) -> Any:
-        return _Workspace
+        return partial(_Workspace, ordinal=self.device)
 
     @contextmanager
     def _borrowed(self) -> Iterator[_Workspace]:

@@ -13,9 +13,11 @@ from onnxc.runtime.tensors import Array
 
 
 class Encoder:
-    def __init__(self, encoder: Artifact, projector: Artifact | None, threads: int | None) -> None:
-        self._encoder = Model(encoder, threads)
-        self._projector = projector and Model(projector, threads)
+    def __init__(
+        self, encoder: Artifact, projector: Artifact | None, threads: int | None, device: int
+    ) -> None:
+        self._encoder = Model(encoder, threads, device)
+        self._projector = projector and Model(projector, threads, device)
         self._inputs = {info.name: info for info in encoder.inputs}
 
     def run(self, tokens: Sequence[int] | None, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -23,9 +23,9 @@ class Engine(Executable):
         return np.asarray(tensor)
 
 
-def open_engine(artifact: Artifact, threads: int | None) -> Engine:
+def open_engine(artifact: Artifact, threads: int | None, device: int) -> Engine:
     if not artifact.device:
-        return Engine(artifact, threads)
+        return Engine(artifact, threads, device=device)
     from onnxc.generation.programs.devices import DeviceEngine
 
-    return DeviceEngine(artifact, threads)
+    return DeviceEngine(artifact, threads, device=device)

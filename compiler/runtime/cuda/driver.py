@@ -1,4 +1,4 @@
-"""A real GPU, through NVIDIA's driver API. The model runs on the first visible one."""
+"""A real GPU, through NVIDIA's driver API."""
 
 import ctypes
 import weakref
@@ -12,7 +12,6 @@ from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, PTX, Copy, DeviceCod
 from onnxc.runtime.cuda.dlpack import CUDA_MEMORY
 
 OLDEST_DRIVER = 13000  # that of CUDA 13.0, which made the cubins and the PTX
-_ORDINAL = 0
 _CAUSES = {
     "CUDA_ERROR_NO_DEVICE": "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it",
     "CUDA_ERROR_STUB_LIBRARY": "there is no NVIDIA driver, only the toolkit's stub of one",
@@ -27,7 +26,7 @@ _CAUSES = {
 class Driver:
     """The functions of `cuda.bindings.driver`, but they raise their errors."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         try:
             self.api: Any = import_module("cuda.bindings.driver")
         except ImportError:
@@ -43,7 +42,11 @@ class Driver:
                 f"{version % 1000 // 10}, and the model needs CUDA {OLDEST_DRIVER // 1000}"
             )
         self.cuInit(0)
-        self.device = self.cuDeviceGet(_ORDINAL)
+        if ordinal >= (count := self.cuDeviceGetCount()):
+            raise TargetError(
+                f"there is no GPU {ordinal}: this process sees {count}, numbered from 0"
+            )
+        self.device = self.cuDeviceGet(ordinal)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self.api, name)
@@ -69,10 +72,10 @@ class Driver:
         return int(10 * major + minor)
 
 
-def present_capability() -> int | None:
+def present_capability(ordinal: int = 0) -> int | None:
     """Return 86 for an sm_86, and None without a usable GPU."""
     with suppress(TargetError):
-        return Driver().capability()
+        return Driver(ordinal).capability()
     return None
 
 
@@ -123,10 +126,9 @@ def _at_release(owner: object, function: Callable[..., None], *arguments: Any) -
 
 
 class Gpu:
-    identity: tuple[int, int] | None = CUDA_MEMORY, _ORDINAL
-
-    def __init__(self, code: DeviceCode) -> None:
-        self.driver = driver = Driver()
+    def __init__(self, code: DeviceCode, ordinal: int) -> None:
+        self.identity: tuple[int, int] | None = CUDA_MEMORY, ordinal
+        self.driver = driver = Driver(ordinal)
         self.kernels, self.functions = code.kernels, []
         images = code.images[best_format(list(code.images), driver.capability())]
         self.context = _Context(driver)

@@ -37,10 +37,10 @@ class _Recording:
 class Resident:
     """A model's kernels and weights on a device, which all its calls share."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, ordinal: int) -> None:
         assert artifact.device
         self.code = code = DeviceCode.read(artifact.device, artifact.objects[1:])
-        self.device: Device = Emulator(code) if artifact.target == EMULATOR else Gpu(code)
+        self.device: Device = Emulator(code) if artifact.target == EMULATOR else Gpu(code, ordinal)
         with self.device.current():
             self.weights = Allocation(self.device, size := artifact.weights.size)
             if size:
@@ -61,11 +61,16 @@ class DeviceWorkspace:
     """
 
     def __init__(
-        self, artifact: Artifact, library: linking.Library, threads: int, draws: c_int64
+        self,
+        artifact: Artifact,
+        library: linking.Library,
+        threads: int,
+        draws: c_int64,
+        ordinal: int,
     ) -> None:
         with system.holding_off_forks(), _moving_in:
             if library not in _residents:
-                _residents[library] = Resident(artifact)
+                _residents[library] = Resident(artifact, ordinal)
             self._resident = resident = _residents[library]
         self._artifact, self._device = artifact, resident.device
         self._entry, self._keeps = _Entry(library[abi.ENTRY]), (library, draws)

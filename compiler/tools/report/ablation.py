@@ -52,7 +52,8 @@ def ablations(
     """
 
     def caller(built: Build) -> Callable[[], object]:
-        return partial(Model(built.artifact, trial.threads).run, None, trial.feed)
+        model = Model(built.artifact, trial.threads, trial.options.device)
+        return partial(model.run, None, trial.feed)
 
     options, baseline = replace(trial.options, dump_dir=None), caller(whole)
     passes = selected_passes(options.opt_level, options.disable_passes)

@@ -85,7 +85,9 @@ def render_report(
             rows=rows,
             ablations=list(ablations(trial, built, active, progress)) if ablate and can_run else [],
             steps=built.program.steps,
-            profile=profile(built.artifact, feed, threads, built) if can_run else None,
+            profile=profile(built.artifact, feed, threads, built, device=options.device)
+            if can_run
+            else None,
             sources={
                 symbol: _highlighted("\n".join(stage.function.source for stage in kernel.stages))
                 for symbol, kernel in kernels.items()

@@ -79,7 +79,7 @@ def measure_losses(trial: Trial, progress: Progress) -> Losses:
 
     expected = outputs(graph)
     if trial.outcomes[-1].stage == KERNELS:
-        actual = Model(built.artifact, trial.threads).run(None, trial.feed)
+        actual = Model(built.artifact, trial.threads, trial.options.device).run(None, trial.feed)
     else:
         actual = imported.evaluate(trial.feed, stages[-1].graph)
 

@@ -182,7 +182,12 @@ def shake(
 
 
 def run_kernels(
-    record: Record, build: Build, feed: Mapping[str, Any], earlier: Record, threads: int | None
+    record: Record,
+    build: Build,
+    feed: Mapping[str, Any],
+    earlier: Record,
+    threads: int | None,
+    device: int,
 ) -> None:
     """Fill the record from the compiled code's own memory, in step with the last graph."""
     graph, own = record.graph, set(record.graph)
@@ -207,7 +212,7 @@ def run_kernels(
                     live[...] = record.add(step.node, value, live.copy(), earlier.passed)
 
     hook = KernelHook(observe)
-    record.finish(Model(Executable(build.artifact, threads, [hook])).run(None, feed))
+    record.finish(Model(Executable(build.artifact, threads, [hook], device)).run(None, feed))
 
 
 def run_onnxruntime(model: onnx.ModelProto, imported: Imported, feed: Mapping[str, Any]) -> Record:

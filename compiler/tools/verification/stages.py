@@ -153,8 +153,8 @@ class Trial:
         self._check(IMPORT, self.first, lambda: None, trusted=self.first)
 
     def _check_kernels(self, built: Build) -> None:
-        obstacle = built.artifact.obstacle()
-        if built.artifact.target == CUDA and present_capability() is None:
+        obstacle, device = built.artifact.obstacle(), self.options.device
+        if built.artifact.target == CUDA and present_capability(device) is None:
             obstacle = f"needs a GPU, and none works here. The target {EMULATOR} needs none"
         if obstacle:
             self.remarks.append(f"The kernels were not run: the model {obstacle}.")
@@ -163,7 +163,7 @@ class Trial:
         self._check(
             KERNELS,
             record,
-            lambda: records.run_kernels(record, built, self.feed, earlier, self.threads),
+            lambda: records.run_kernels(record, built, self.feed, earlier, self.threads, device),
         )
 
     def _check(

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import pickle
 import shutil
 import subprocess
 import sys
@@ -79,9 +80,25 @@ def test_loads_the_code_that_suits_the_gpu(capability, image):
         assert driver.formats == {image}
 
 
+def test_device_chooses_the_gpu(tmp_path):
+    x = floats(5, 3)
+    artifact("layers").save(path := tmp_path / "model.onnxc")
+    with mocked("layers", gpu=3):
+        compiled = onnxc.compile(MODELS["layers"], "cuda", arch="sm_80,sm_90", device=3)
+        for model in compiled, onnxc.load(path, device=3), pickle.loads(pickle.dumps(compiled)):
+            assert_same([model(x)], expected("layers", x))
+        del model, compiled
+        with pytest.raises(onnxc.TargetError, match="no GPU 4: this process sees 4"):
+            onnxc.load(path, device=4)(x)
+    with pytest.raises(onnxc.InputError, match="device must be"):
+        onnxc.load(path, device="cuda:0")
+    with pytest.raises(onnxc.InputError, match="target is cpu"):
+        onnxc.compile(MODELS["layers"], device=1)
+
+
 def test_compiles_for_the_gpu_that_is_present():
-    with mocked("lookup", capability=90):
-        assert build(MODELS["lookup"], Options("cuda")).artifact.arch == "sm_90"
+    with mocked("lookup", capability=90, gpu=1):
+        assert build(MODELS["lookup"], Options("cuda", device=1)).artifact.arch == "sm_90"
     assert build(MODELS["lookup"], Options("cuda")).artifact.arch == "sm_80,sm_90"
 
 
