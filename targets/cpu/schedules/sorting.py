@@ -1,4 +1,4 @@
-"""The schedule of a sort: each row is a task, merged in scratch memory or selected by a heap."""
+"""The schedule of a sort: each row is a task, sorted in scratch memory or selected by a heap."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ from onnxc.targets.cpu.schedules.loops import Plan, open_loops, plan_nest, write
 
 _CYCLES_TO_PLACE = 200
 _SMALL_HEAP = 16
+_MERGED_PER_BYTE = 16  # a row with fewer keys for each byte of one is merged, and not counted
 
 # Positions break ties, which makes the order stable.
 _REPLACE_TOP = """\
@@ -36,10 +37,9 @@ while 2 * hole - top + 1 < end:
 {keys}[hole] = key
 {positions}[hole] = position"""
 
-# The two halves of the scratch buffers take turns. Taking from the left on a tie is stable.
+# In both sorts, the two halves of the scratch buffers take turns as `old` and `new`.
+# Taking from the left on a tie is stable.
 _MERGE = """\
-old = 0
-new = {extent}
 run = 1
 while run < {extent}:
     left = 0
@@ -56,6 +56,32 @@ while run < {extent}:
         left = end
     old, new, run = new, old, 2 * run"""
 
+# A radix sort, from the lowest byte. It passes over the bytes that all the keys share.
+_COUNT = """\
+varying = {keys}[0] ^ {keys}[0]
+for slot in range({extent}):
+    varying = varying | ({keys}[slot] ^ {keys}[0])
+for shift in range(0, {bits}, 8):
+    if ((lane_of(i64(varying), 0) >> shift) & 255) != 0:
+        sign = choose(shift // ({bits} - 8), 128, 0)
+        for digit in range(256):
+            {places}[digit] = i64(0)
+        for slot in range(old, old + {extent}):
+            digit = ((lane_of(i64({keys}[slot]), 0) >> shift) & 255) ^ sign
+            {places}[digit] = {places}[digit] + 1
+        place = new
+        for digit in range(256):
+            following = place + lane_of({places}[digit], 0)
+            {places}[digit] = i64(place)
+            place = following
+        for slot in range(old, old + {extent}):
+            digit = ((lane_of(i64({keys}[slot]), 0) >> shift) & 255) ^ sign
+            place = lane_of({places}[digit], 0)
+            {places}[digit] = i64(place + 1)
+            {keys}[place] = {keys}[slot]
+            {positions}[place] = {positions}[slot]
+        old, new = new, old"""
+
 
 def write_sort(
     source: Source, op: Sort, outputs: Sequence[Value], machine: Machine
@@ -63,7 +89,7 @@ def write_sort(
     """Return the number of tasks, and a guess at their cycles."""
     *rows, count = outputs[0].shape
     keys, positions = (source.buffer(source.flatten.twin(output)) for output in outputs)
-    write = _select if _is_few(count, op.extent) else _merge
+    write = _select if _is_few(count, op.extent) else _sort
     row = dims.indices(rows)
     with source.tasks(*row):
         source.line(f"top = {source.size(ravel((*row, 0), outputs[0].shape))}")
@@ -97,7 +123,7 @@ def _paste(source: Source, template: str, **names: str) -> None:
         source.line(line)
 
 
-def _merge(
+def _sort(
     source: Source, op: Sort, machine: Machine, keys: str, positions: str, count: Size
 ) -> None:
     buffers = [source.scratch("spare", dtype, 2 * op.extent) for dtype in (op.key.dtype, INT64)]
@@ -105,13 +131,16 @@ def _merge(
         values = source.flatten(op.key), scalar(step)
         Emitter(source, lanes).store([Store(b, step, value) for b, value in zip(buffers, values)])
     spare_keys, spare_positions = map(source.buffer, buffers)
-    _paste(
-        source,
-        _MERGE,
-        keys=spare_keys,
-        positions=spare_positions,
-        extent=_named(source, "extent", op.extent),
-    )
+    extent, longest = _named(source, "extent", op.extent), _MERGED_PER_BYTE * op.key.dtype.itemsize
+    names = {"keys": spare_keys, "positions": spare_positions, "extent": extent}
+    _paste(source, "old = 0\nnew = {extent}", **names)
+    if not dims.at_most(longest, op.extent):
+        with source.block(f"if {extent} < {longest}"):
+            _paste(source, _MERGE, **names)
+    if not dims.at_most(op.extent, longest - 1):
+        places = source.buffer(source.scratch("places", INT64, 256))
+        with source.block(f"if {extent} >= {longest}"):
+            _paste(source, _COUNT, places=places, bits=str(8 * op.key.dtype.itemsize), **names)
     with source.block(f"for slot in range({source.size(count)})"):
         source.line(f"{keys}[top + slot] = {spare_keys}[old + slot]")
         source.line(f"{positions}[top + slot] = {spare_positions}[old + slot]")

@@ -22,11 +22,18 @@ def test_selection_is_stable(dtype):
 
 def test_whole_sort_is_stable():
     model = onnxc.compile(node_model("Unique", [floats(1)], outputs=4, dynamic=True)[0])
-    for length in 0, 1, 2, 15, 16, 17, 1000:
+    for length in 0, 1, 2, 15, 16, 17, 63, 64, 1000:
         x = np.rint(floats(length) * 9)
         assert_same(
             model(x), np.unique(x, return_index=True, return_inverse=True, return_counts=True)
         )
+
+
+def test_long_rows_of_wide_keys():
+    extremes = ints(np.iinfo(np.int64).min, -1, 0, np.iinfo(np.int64).max)
+    x = np.stack([codes(np.int64, 300), extremes[codes(np.uint8, 300) % 4], np.full(300, 7)])
+    model = onnxc.compile(node_model("TopK", [x, fixed(ints(300))], outputs=2, largest=0)[0])
+    np.testing.assert_array_equal(model(x)[1], np.argsort(x, kind="stable"))
 
 
 def test_sort_of_most_of_a_row():
