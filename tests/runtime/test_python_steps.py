@@ -80,6 +80,31 @@ def test_wrong_strings(greeter, names, message):
         greeter(names)
 
 
+def test_native_steps_and_pythons_share_the_strings():
+    model = parse(
+        """(string[N] text) => (tokens, hashes, chances) {
+            lower = StringNormalizer<case_change_action = "LOWER", locale = "C">(text)
+            twice = StringConcat(lower, text)
+            tokens = com.microsoft.Tokenizer<
+                mark = 0, mincharnum = 1, pad_value = "#", tokenexp = "[^ ]+">(twice)
+            hashes = com.microsoft.MurmurHash3(tokens)
+            counts = TfIdfVectorizer<
+                mode = "TF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 0,
+                ngram_counts = [0, 1], ngram_indexes = [0, 1],
+                pool_strings = ["a", "a", "É"]>(tokens)
+            chances = ai.onnx.ml.ZipMap<classlabels_strings = ["z", "y"]>(counts)
+        }""",
+        opset=20,
+    )
+    compiled = onnxc.compile(model)
+    for texts in ["A É a", "", " b "], ["x " * 20_000]:
+        expected = reference(model, {"text": np.array(texts, object)})
+        for given in np.array(texts, object), np.array(texts), texts:
+            assert_same(outputs := compiled(given), expected)
+            assert list(outputs[2][0]) == list(expected[2][0])
+    assert [len(y) for y in compiled([])] == [0, 0, 0]
+
+
 def test_calls_do_not_share_handles(greeter):
     def greet(number):
         return greeter([str(number)] * 50)[0].tolist() == [f"hi {number}"] * 50

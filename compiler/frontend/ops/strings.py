@@ -28,11 +28,15 @@ def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> list[
     return in_python("StringSplit", 20, [x], results, delimiter=delimiter, maxsplit=maxsplit)
 
 
-@operator("StringNormalizer", since=10, limits="Python; ignores the locale")
+@operator("StringNormalizer", since=10, limits="runtime; a locale is ASCII or Unicode")
 def string_normalizer(
-    x: Tensor, *, case_change_action: str, is_case_sensitive: int, stopwords: list[str] | None
+    x: Tensor,
+    *,
+    case_change_action: str,
+    is_case_sensitive: int,
+    stopwords: list[str] | None,
+    locale: str = "",
 ) -> list[Tensor]:
-    """Case follows Unicode, whatever the locale."""
     _require_text(x)
     if x.rank not in (1, 2):
         raise ValueError("it needs a vector or one row")
@@ -42,10 +46,11 @@ def string_normalizer(
         "StringNormalizer",
         10,
         [x],
-        [(_TEXT, [1, None][-x.rank :])],
+        [(_TEXT, [1, None if stopwords else x.shape[-1]][-x.rank :])],
         case_change_action=case_change_action,
         is_case_sensitive=is_case_sensitive,
         stopwords=stopwords or [],
+        locale=locale,
     )
 
 
@@ -56,7 +61,7 @@ def regex_full_match(x: Tensor, *, pattern: str) -> list[Tensor]:
 
 
 @operator(
-    "Tokenizer", domain="com.microsoft", handles=True, limits="Python; no Unicode script classes"
+    "Tokenizer", domain="com.microsoft", handles=True, limits="runtime; no Unicode script classes"
 )
 def tokenizer(
     x: Tensor,

@@ -1,7 +1,7 @@
 """Calling a model that has Python steps, or values that are not numeric tensors."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,18 @@ from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.native import linking
 from onnxc.runtime.python_steps.handles import Table
 from onnxc.runtime.python_steps.steps import PythonPart
-from onnxc.runtime.tensors import Array, TensorInfo, containers, converted, is_numeric, native_form
+from onnxc.runtime.strings.service import NativeService
+from onnxc.runtime.tensors import (
+    STRING,
+    Array,
+    TensorInfo,
+    containers,
+    converted,
+    is_numeric,
+    native_form,
+)
 
+_REFUSED: object = False  # by `encode_marked`
 _Tensors = ctypes.POINTER(abi.Tensor)
 StepService = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, _Tensors, _Tensors)
 
@@ -29,17 +39,23 @@ def with_python_steps(
     invoke: Callable[..., Any], call: abi.Call, artifact: Artifact, part: PythonPart
 ) -> Callable[..., Any]:
     """Wrap a workspace's `invoke`, so that it takes and returns Python's values."""
-    table = Table(part.strings)
-    has_objects = bool(part.steps) or not all(map(is_numeric, artifact.inputs))
+    table = part.table.sibling()
+    if part.steps or not all(map(is_numeric, artifact.inputs)):
+        return _Caller(invoke, call, artifact, part, table).invoke
+    return _finishing(invoke, artifact, part, table)
+
+
+def _finishing(
+    invoke: Callable[..., Any], artifact: Artifact, part: PythonPart, table: Table
+) -> Callable[..., Any]:
+    """Wrap `invoke`, so that it returns Python's values."""
 
     def finisher(position: int, info: TensorInfo) -> Callable[[Array], Any]:
         if position in part.final_steps:
             return part.final_steps[position].function
-        if not has_objects and info.shape:  # it can only hold the model's own strings
-            return table.constants.take
         if containers(info):
             return lambda handles: _unshared(table.decode(handles, info))
-        return lambda handles: table.decode(handles, info)
+        return table.decode_strings
 
     finishers = [(n, finisher(n, x)) for n, x in enumerate(artifact.outputs) if not is_numeric(x)]
 
@@ -50,35 +66,72 @@ def with_python_steps(
                 outputs[position] = finish(outputs[position])
         return outputs
 
-    if not has_objects:
-        return finishing
-    service = _Service(part, table)
-    callback = StepService(service.run)
-    call.python_step = linking.address_of(callback)
+    return finishing if finishers else invoke
 
-    def encoding(*values: Any, _keeps: object = callback) -> Any:
+
+class _Caller:
+    """Calls a model that has steps, or inputs that become handles."""
+
+    def __init__(
+        self,
+        invoke: Callable[..., Any],
+        call: abi.Call,
+        artifact: Artifact,
+        part: PythonPart,
+        table: Table,
+    ) -> None:
+        self._table, self._finishing = table, _finishing(invoke, artifact, part, table)
+        self._service = _Service(call, part, table)
+        # A device's workspace checks shapes itself, and would speak of handles if one is wrong.
+        self._in_python = {
+            position: info
+            for position, info in enumerate(artifact.inputs)
+            if containers(info) or (artifact.device and not is_numeric(info))
+        }
+        self._is_text = bytes(
+            not is_numeric(x) and n not in self._in_python for n, x in enumerate(artifact.inputs)
+        )
+        ports = (x for step in part.steps for x in (*step.inputs, *step.outputs) if x)
+        has_strings = any(x.dtype == STRING for x in (*artifact.inputs, *ports))
+        self._strings = table.strings if has_strings else None
+
+    def invoke(self, *values: Any) -> Any:
+        strings, service = self._strings, self._service
         try:
-            outputs = finishing(*map(encoded, values, artifact.inputs))
+            arrays = self._encoded_in_python(values) if self._in_python else values
+            if strings:
+                arrays = strings.encode_marked(self._is_text, *arrays)
+            outputs = abi.Status.WRONG_SHAPE if arrays is _REFUSED else self._finishing(*arrays)
+            if type(outputs) is not list and strings:
+                strings.check_memory()
             if service.errors:
                 raise service.errors.pop()
             return outputs
         finally:
-            table.clear()
+            self._table.objects.clear()
             service.results.clear()
+            if strings:
+                strings.clear()
 
-    def encoded(value: Any, info: TensorInfo) -> Any:
-        return value if is_numeric(info) else table.encode(converted(value, info), info)
-
-    return encoding
+    def _encoded_in_python(self, values: Sequence[Any]) -> Sequence[Any]:
+        arrays = list(values)
+        for position, info in self._in_python.items():
+            arrays[position] = self._table.encode(converted(values[position], info), info)
+        return arrays
 
 
 class _Service:
     """The `python_step` service. An exception cannot pass through native code, so it waits here."""
 
-    def __init__(self, part: PythonPart, table: Table) -> None:
+    def __init__(self, call: abi.Call, part: PythonPart, table: Table) -> None:
         self._steps, self._table = part.steps, table
         self.results: list[Array] = []
         self.errors: list[BaseException] = []
+        self._callback = StepService(self.run)
+        call.python_step = linking.address_of(self._callback)
+        if any(natives := [step.native_call() for step in part.steps]):
+            self._native = NativeService(table.strings, natives, call.python_step)
+            call.python_step = self._native.address
 
     def run(self, call: int, number: int, inputs: Any, outputs: Any) -> bool:
         try:

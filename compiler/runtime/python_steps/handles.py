@@ -5,14 +5,20 @@
     an optional           the same, of length 0 or 1
     a map                 one handle
 
-The model's own strings come first in the table, so their handles are known at compile time.
+Strings are numbered apart from the rest. The model's own come first, so their handles are known at
+compile time.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from onnxc.runtime.strings.table import StringTable
 from onnxc.runtime.tensors import (
     HANDLE,
     MAPS,
@@ -26,45 +32,50 @@ from onnxc.runtime.tensors import (
 
 
 class Table:
-    """The objects of one call."""
+    """The strings and the objects of one call. Native code is only linked if it meets strings."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.constants = np.array(strings, STRING)
-        self._objects: list[Any] = list(strings)
-        self._handles = {text: handle for handle, text in enumerate(strings)}
+        self.objects: list[Any] = []
+        self._native_constants = cache(partial(StringTable.of, self.constants))
+        self._strings: StringTable | None = None
+
+    def sibling(self) -> Table:
+        """Return an empty table that shares the model's own strings with this one."""
+        other = copy(self)
+        other.objects, other._strings = [], None
+        return other
+
+    @property
+    def strings(self) -> StringTable:
+        self._strings = self._strings or StringTable(self._native_constants())
+        return self._strings
 
     def encode(self, value: Any, info: TensorInfo) -> Any:
         if is_numeric(info):
             return value
         if not containers(info):
-            handles = np.fromiter(map(self._intern, value.flat), HANDLE, value.size)
-            return handles.reshape(value.shape)
-        start, container = len(self._objects), containers(info)[0]
+            return self.strings.encode(np.asarray(value, order="C"))
+        start, container = len(self.objects), containers(info)[0]
         if container in MAPS:
-            self._objects.append(value)
+            self.objects.append(value)
             return np.array(start, HANDLE)
         if value is not None:
-            self._objects += [value] if container == OPTIONAL else value
-        return np.arange(start, len(self._objects), dtype=HANDLE)
+            self.objects += [value] if container == OPTIONAL else value
+        return np.arange(start, len(self.objects), dtype=HANDLE)
 
     def decode(self, handles: Array, info: TensorInfo) -> Any:
         if is_numeric(info):
             return handles
-        items = [self._objects[handle] for handle in handles.ravel().tolist()]
         if not containers(info):
-            return np.array(items, STRING).reshape(handles.shape)
+            return self.decode_strings(handles)
+        items = [self.objects[handle] for handle in handles.ravel().tolist()]
         if containers(info)[0] in (*MAPS, OPTIONAL):
             return items[0] if items else None
         return items
 
-    def clear(self) -> None:
-        """Forget all but the model's own strings."""
-        del self._objects[len(self.constants) :]
-        while len(self._handles) > len(self.constants):
-            self._handles.popitem()
-
-    def _intern(self, text: str) -> int:
-        handle = self._handles.setdefault(text, len(self._objects))
-        if handle == len(self._objects):
-            self._objects.append(text)
-        return handle
+    def decode_strings(self, handles: Array) -> Array:
+        try:  # most are class labels, which need no new objects
+            return self.constants.take(handles) if handles.ndim else self.constants[handles, ...]
+        except IndexError:
+            return self.strings.decode(handles)

@@ -7,21 +7,28 @@ Saved artifacts call these, so the attributes of one may grow but never change t
 import io
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxc.errors import UnsupportedError
-from onnxc.runtime.python_steps.regex import compile_re2
+from onnxc.runtime.native.extensions import builtin, extension
+from onnxc.runtime.strings.operators import MurmurHash3, StringNormalizer, Tokenizer
+from onnxc.runtime.strings.regex import compile_re2
 from onnxc.runtime.tensors import STRING, Array, dtype_named
 
 Run = Callable[..., Any]
 Implementation = TypeVar("Implementation", bound=Callable[..., Run])
 
-IMPLEMENTATIONS: dict[tuple[str, str], Callable[..., Run]] = {}
+IMPLEMENTATIONS: dict[tuple[str, str], Callable[..., Run]] = {
+    ("", "StringNormalizer"): StringNormalizer,
+    ("com.microsoft", "MurmurHash3"): MurmurHash3,
+    ("com.microsoft", "Tokenizer"): Tokenizer,
+}
 _ML = "ai.onnx.ml"
-_MOST_LITERAL_KEYS = 16  # Python builds a longer dictionary display one item at a time
 
 
 def _implements(op_type: str, domain: str = "") -> Callable[[Implementation], Implementation]:
@@ -36,9 +43,9 @@ def _each(function: Callable[[Any], Any], x: Array, dtype: Any) -> Array:
     return np.array(list(map(function, x.ravel().tolist())), dtype).reshape(x.shape)
 
 
-def _padded(rows: Sequence[list[str]], shape: tuple[int, ...], filler: str) -> Array:
+def _padded(rows: Sequence[list[str]], shape: tuple[int, ...]) -> Array:
     width = max(map(len, rows), default=0)
-    full = [row + [filler] * (width - len(row)) for row in rows]
+    full = [row + [""] * (width - len(row)) for row in rows]
     return np.array(full, STRING).reshape(*shape, width)
 
 
@@ -131,22 +138,7 @@ def _string_concat() -> Run:
 def _string_split(delimiter: str, maxsplit: int) -> Run:
     def run(x: Array) -> tuple[Array, Array]:
         rows = [text.split(delimiter or None, maxsplit) for text in x.flat]
-        return _padded(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
-
-    return run
-
-
-@_implements("StringNormalizer")
-def _string_normalizer(
-    case_change_action: str, is_case_sensitive: int, stopwords: list[str]
-) -> Run:
-    actions: dict[str, Run] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
-    change, fold = actions[case_change_action], actions["NONE" if is_case_sensitive else "LOWER"]
-    dropped = set(map(fold, stopwords))
-
-    def run(x: Array) -> Array:
-        kept = [change(text) for text in x.flat if fold(text) not in dropped]
-        return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+        return _padded(rows, x.shape), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
 
     return run
 
@@ -155,22 +147,6 @@ def _string_normalizer(
 def _regex_full_match(pattern: str) -> Run:
     match = compile_re2(pattern).fullmatch
     return lambda x: _each(lambda text: match(text) is not None, x, np.bool_)
-
-
-@_implements("Tokenizer", "com.microsoft")
-def _tokenizer(
-    mark: int, mincharnum: int, pad_value: str, separators: list[str], tokenexp: str
-) -> Run:
-    token, gaps = compile_re2(tokenexp), list(map(compile_re2, separators))
-
-    def tokens(text: str) -> list[str]:
-        parts = [match[0] for match in token.finditer(text)] if tokenexp else [text]
-        for gap in gaps:
-            parts = [piece for part in parts for piece in gap.split(part)]
-        kept = [part for part in parts if len(part) >= mincharnum]
-        return ["\x02", *kept, "\x03"] if mark else kept
-
-    return lambda x: _padded(list(map(tokens, x.flat)), x.shape, pad_value)
 
 
 @_implements("ImageDecoder")
@@ -194,19 +170,33 @@ def _image_decoder(pixel_format: str) -> Run:
 
 @_implements("ZipMap", _ML)
 def _zip_map(classlabels: list[int] | list[str]) -> Run:
-    """This is most of a small classifier's time, and a display is three times as fast as `zip`."""
-    if len(classlabels) > _MOST_LITERAL_KEYS:
-        return lambda x: [dict(zip(classlabels, row)) for row in x.tolist()]
-    keys = {f"key{n}": label for n, label in enumerate(classlabels)}
-    items = "".join(f"key{n}: value{n}, " for n in range(len(keys)))
-    row = "".join(f"value{n}, " for n in range(len(keys)))
-    run: Run = eval(f"lambda x: [{{{items}}} for ({row}) in x.tolist()]", keys)
-    return run
+    """The keys are in order, as in ONNX Runtime."""
+    template, labels = dict.fromkeys(sorted(classlabels)), tuple(classlabels)
+    return lambda x: _native_zip_map()(template, labels, x)
+
+
+@cache
+def _native_zip_map() -> Run:
+    source = Path(__file__).with_name("zip_map.ll").read_text("utf-8")
+    return builtin(extension(source, optimize=False)["onnxc_zip_map"])
 
 
 @_implements("DictVectorizer", _ML)
-def _dict_vectorizer(vocabulary: list[int] | list[str], absent: int | str) -> Run:
-    return lambda x: [[x.get(key, absent) for key in vocabulary]]
+def _dict_vectorizer(vocabulary: list[int | str], absent: int | str) -> Run:
+    """It takes time for each item of the map, and next to none for the rest of the vocabulary."""
+    columns: dict[int | str, list[int]] = {}
+    for column, key in enumerate(vocabulary):
+        columns.setdefault(key, []).append(column)
+
+    def run(x: dict[int | str, Any]) -> Array:
+        values = np.array([absent, *x.values()], STRING if absent == "" else None)
+        row = np.full(len(vocabulary), absent, values.dtype)
+        for key, value in x.items():
+            for column in columns.get(key, ()):
+                row[column] = value
+        return row[None]
+
+    return run
 
 
 @_implements("CastMap", _ML)
@@ -227,27 +217,3 @@ def _cast_map(cast_to: str, map_form: str, max_map: int) -> Run:
         return [[convert(x[key]) if key in x else absent for key in keys]]
 
     return run
-
-
-def _murmur(data: bytes, seed: int) -> int:
-    """Return MurmurHash3_x86_32."""
-    mask = 2**32 - 1
-
-    def rotated(word: int, bits: int) -> int:
-        return (word << bits | (word & mask) >> 32 - bits) & mask
-
-    state = seed & mask
-    for start in range(0, len(data), 4):
-        word = data[start : start + 4]
-        state ^= rotated(int.from_bytes(word, "little") * 0xCC9E2D51, 15) * 0x1B873593 & mask
-        if len(word) == 4:
-            state = rotated(state, 13) * 5 + 0xE6546B64 & mask
-    state ^= len(data)
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        state = (state ^ state >> shift) * factor & mask
-    return state ^ state >> 16
-
-
-@_implements("MurmurHash3", "com.microsoft")
-def _murmur_hash(seed: int) -> Run:
-    return lambda x: _each(lambda text: _murmur(text.encode(), seed), x, np.uint32)

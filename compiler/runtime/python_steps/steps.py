@@ -14,6 +14,7 @@ from onnxc.errors import ArtifactError, InputError
 from onnxc.runtime.python_steps.custom import find_custom_op
 from onnxc.runtime.python_steps.handles import Table
 from onnxc.runtime.python_steps.operators import IMPLEMENTATIONS
+from onnxc.runtime.strings.operators import NativeCall, NativeOperator
 from onnxc.runtime.tensors import (
     STRING,
     Array,
@@ -57,6 +58,12 @@ class PythonStep:
             f"the model needs the operator {self!r} for its {self.node}: register it first with"
             f" @onnxc.custom_op({self.domain!r}, {self.op_type!r})"
         )
+
+    def native_call(self) -> NativeCall | None:
+        """Return how to run it without Python, if it is one of the operators that can be."""
+        if isinstance(self.function, NativeOperator) and self.inputs[0]:
+            return self.function.step(len(self.inputs[0].shape), len(self.outputs[0].shape))
+        return None
 
     def run(
         self, table: Table, operands: Sequence[Array], shapes: Sequence[Sequence[int]]
@@ -119,6 +126,11 @@ class PythonPart:
     steps: list[PythonStep] = field(default_factory=list)
     final_steps: dict[int, PythonStep] = field(default_factory=dict)
 
+    @cached_property
+    def table(self) -> Table:
+        """Each workspace has a sibling of this."""
+        return Table(self.strings)
+
     def described(self) -> dict[str, Any]:
         return {
             "strings": self.strings,
@@ -133,6 +145,7 @@ class PythonPart:
         part = PythonPart(fields["strings"], list(map(PythonStep.read, fields["steps"])), finals)
         for step in part.steps:
             step.function  # noqa: B018
+        part.table  # noqa: B018
         return part
 
 

@@ -43,7 +43,7 @@ def _murmur(words: list[Expr], seed: int) -> Expr:
     return state ^ state >> 16
 
 
-@operator("MurmurHash3", domain=DOMAIN, handles=True, limits="Python, for strings")
+@operator("MurmurHash3", domain=DOMAIN, handles=True, limits="runtime, for strings")
 def murmur_hash(x: Tensor, *, positive: int = 1, seed: int = 0) -> Tensor:
     if is_text(x):
         [y] = in_python("MurmurHash3", 1, [x], [(Kind(_WORD), x.shape)], DOMAIN, seed=seed)

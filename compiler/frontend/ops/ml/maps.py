@@ -9,7 +9,7 @@ from onnxc.ir.tracing.tensor import Tensor
 from onnxc.runtime.tensors import INT_MAP, MAPS, SEQUENCE, STRING, STRING_MAP
 
 
-@operator("ZipMap", domain=ML, limits="Python")
+@operator("ZipMap", domain=ML, limits="runtime")
 def zip_map(
     x: Tensor, *, classlabels_int64s: list[int] | None, classlabels_strings: list[str] | None
 ) -> list[Tensor]:

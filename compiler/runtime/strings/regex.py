@@ -27,12 +27,12 @@ _POSIX = {
     "word": _WORD,
     "xdigit": string.hexdigits,
 }
-_ESCAPE = r"\\[pPx]\{[^}]*\}|\\[pP].|\\."
-_MEMBER = re.compile(rf"\[:\^?\w+:\]|{_ESCAPE}|[\[&~|]", re.DOTALL)
+ESCAPE = r"\\[pPx]\{[^}]*\}|\\[pP].|\\."
+QUOTATION = r"\\Q.*?(?:\\E|\Z)"
+CLASS = r"\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]])*\]"
+_MEMBER = re.compile(rf"\[:\^?\w+:\]|{ESCAPE}|[\[&~|]", re.DOTALL)
 _TOKEN = re.compile(
-    rf"\\Q.*?(?:\\E|\Z)|{_ESCAPE}|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]])*\]"
-    r"|\(\?P?<\w+>|\(\?[ims-]+\)|\(\??|[$)|]",
-    re.DOTALL,
+    rf"{QUOTATION}|{ESCAPE}|{CLASS}|\(\?P?<\w+>|\(\?[ims-]+\)|\(\??|[$)|]", re.DOTALL
 )
 _ANCHORS = {r"\b": r"(?a:\b)", r"\B": r"(?a:\B)", r"\z": r"\Z"}
 
