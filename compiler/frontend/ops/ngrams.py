@@ -1,19 +1,22 @@
 """Counting runs of tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from onnxc.frontend.kinds import handles_of, is_text
-from onnxc.frontend.ops.sorting import translated
+from onnxc.frontend.ops.lookup_tables import translated
+from onnxc.frontend.ops.slicing import concat
 from onnxc.frontend.registry import operator
-from onnxc.ir.arithmetic import smaller, where
-from onnxc.ir.dtypes import FLOAT32, INT64, Array
+from onnxc.ir.arithmetic import smaller
+from onnxc.ir.dtypes import FLOAT32, INT32, INT64, Array
 from onnxc.ir.expr import Expr, guard, lookup, scalar
 from onnxc.ir.symbolic.dims import Shape
 from onnxc.ir.tracing.tensor import Formula, Tensor, constant, full, scatter
 
-_UNKNOWN = -1
+Grams = Mapping[int, tuple[Array, Array]]  # by length: a row of tokens for each, and its column
+
+_UNKNOWN = 0  # known tokens and prefixes are numbered from 1
 
 
 @operator("TfIdfVectorizer", since=9)
@@ -35,12 +38,15 @@ def tf_idf_vectorizer(
     listed = handles_of(pool_strings) if is_text(x) else np.array(pool_int64s, INT64)
     vocabulary, pool = np.unique(listed, return_inverse=True)
     rows = x.cast(INT64).reshape((1, *x.shape)[-2:])
-    tokens = translated(rows, vocabulary, np.arange(len(vocabulary)), scalar(_UNKNOWN))
+    grams = {
+        part.shape[1]: (part, columns)
+        for part, columns in _by_length(pool + 1, ngram_counts, np.array(ngram_indexes, INT32))
+        if min_gram_length <= part.shape[1] <= max_gram_length and len(part)
+    }
     counts = full([rows.shape[0], max(ngram_indexes) + 1], 0, FLOAT32)
-    for grams, columns in _by_length(pool, ngram_counts, np.array(ngram_indexes, INT64)):
-        if min_gram_length <= grams.shape[1] <= max_gram_length and len(grams):
-            spacings = max_skip_count + 1 if grams.shape[1] > 1 else 1
-            counts = _tallied(counts, _found(tokens, len(vocabulary), grams, columns, spacings))
+    if grams:
+        found = _found(_numbered(rows, vocabulary), len(vocabulary) + 1, grams, max_skip_count + 1)
+        counts = _tallied(counts, concat(*found, axis=1))
     if mode != "TF":
         factors = np.ones(max(ngram_indexes) + 1, FLOAT32)
         factors[ngram_indexes] = weights or 1
@@ -56,24 +62,33 @@ def _by_length(pool: Array, starts: list[int], columns: Array) -> Iterator[tuple
         columns = columns[len(grams) :]
 
 
-def _found(tokens: Tensor, base: int, grams: Array, columns: Array, spacings: int) -> Tensor:
-    """Return the column of the n-gram at each row, spacing and start, following a trie."""
-    shape = (tokens.shape[0], spacings, tokens.shape[1])
+def _numbered(x: Tensor, distinct: Array) -> Tensor:
+    return translated(x, distinct, np.arange(1, len(distinct) + 1, dtype=INT32), _UNKNOWN)
+
+
+def _found(tokens: Tensor, base: int, grams: Grams, spacings: int) -> Iterator[Tensor]:
+    """Follow a trie from each start, with each spacing. For each length, yield columns or -1."""
+    rows, count = tokens.shape
 
     def extended(prefixes: Tensor, depth: int) -> Tensor:
         def key(i: Shape) -> Expr:
             at = i[2] + depth * (i[1] + 1)
-            token = guard(scalar(at) < shape[2], tokens[i[0], at], _UNKNOWN)
-            return where(token < 0, _UNKNOWN, prefixes[i] * base + token)
+            token = guard(scalar(at) < count, tokens[i[0], at], _UNKNOWN)
+            return prefixes.broadcast_at(i).cast(INT64) * base + token.cast(INT64)
 
-        return Formula(shape, key)
+        return Formula([rows, spacings, count], key)
 
-    prefixes, known = full(shape, 0, INT64), np.zeros(len(grams), INT64)
-    for depth in range(grams.shape[1]):
-        keys = known * base + grams[:, depth]
-        known = columns if depth == grams.shape[1] - 1 else np.unique(keys, return_inverse=True)[1]
-        prefixes = translated(extended(prefixes, depth), keys, known, scalar(_UNKNOWN))
-    return prefixes
+    prefixes = tokens.reshape([rows, 1, count])
+    known = {length: part[:, 0] for length, (part, _) in grams.items()}
+    for depth in range(max(grams)):
+        if depth:
+            keys = {n: known[n] * base + grams[n][0][:, depth] for n in grams if n > depth}
+            distinct = np.unique(np.concatenate(list(keys.values())))
+            prefixes = _numbered(extended(prefixes, depth), distinct)
+            known = {n: np.searchsorted(distinct, own) + 1 for n, own in keys.items()}
+        if (length := depth + 1) in grams:
+            columns = translated(prefixes, known[length], grams[length][1], -1)
+            yield columns.reshape([rows, prefixes.shape[1] * count])
 
 
 def _tallied(counts: Tensor, found: Tensor) -> Tensor:

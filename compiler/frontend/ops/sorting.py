@@ -1,13 +1,11 @@
 """Operators that order elements."""
 
-import numpy as np
-
 from onnxc.frontend.kinds import Kind, Result, in_python, is_text, kind_of
 from onnxc.frontend.ops.indexing import gather, true_positions
 from onnxc.frontend.ops.rearranging import moved
 from onnxc.frontend.registry import operator
-from onnxc.ir.arithmetic import is_nan, smaller, where
-from onnxc.ir.dtypes import FLOAT64, INT32, INT64, UINT64, Array, highest, is_float, lowest
+from onnxc.ir.arithmetic import is_nan, where
+from onnxc.ir.dtypes import FLOAT64, INT32, INT64, UINT64, highest, is_float, lowest
 from onnxc.ir.expr import Expr, guard, lookup, scalar
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size
@@ -16,8 +14,6 @@ from onnxc.ir.tracing.tensor import (
     Formula,
     Tensor,
     argsort,
-    constant,
-    elementwise,
     full,
     reduce,
     scan,
@@ -36,25 +32,6 @@ def order_key(x: Expr) -> Expr:
     if x.dtype == UINT64:
         return x.bitcast(INT64) ^ lowest(INT64)
     return x.cast(INT32 if x.dtype == INT32 or x.dtype.itemsize < 4 else INT64)
-
-
-def translated(x: Tensor, keys: Array, values: Array, fallback: Expr) -> Tensor:
-    """Find each element by binary search. NaN matches NaN, and the last of equal keys counts."""
-    if not len(keys):
-        return elementwise(lambda _: fallback, x)
-    codes = elementwise(order_key, constant(keys)).array()
-    order = np.argsort(codes, kind="stable")
-    table, results = constant(codes[order]), constant(values[order])
-
-    def search(element: Expr) -> Expr:
-        wanted, position = order_key(element), scalar(0)
-        for bit in reversed(range((len(keys) - 1).bit_length())):
-            probe = smaller(position + (1 << bit), len(keys) - 1)
-            position = where(table[lookup(probe, len(keys))] <= wanted, probe, position)
-        slot = lookup(position, len(keys))
-        return where(table[slot].equals(wanted), results[slot], fallback)
-
-    return elementwise(search, x)
 
 
 @operator("TopK")

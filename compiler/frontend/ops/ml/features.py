@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from onnxc.frontend.kinds import as_kind, handles_of, is_text, kind_of, literal
+from onnxc.frontend.ops.lookup_tables import translated
 from onnxc.frontend.ops.ml.scores import ML
 from onnxc.frontend.ops.padding import padded
 from onnxc.frontend.ops.slicing import concat
-from onnxc.frontend.ops.sorting import translated
 from onnxc.frontend.registry import operator
 from onnxc.ir.arithmetic import is_nan, sqrt, where
-from onnxc.ir.dtypes import FLOAT32, INT64, Array, is_float
+from onnxc.ir.dtypes import FLOAT32, INT32, INT64, Array, is_float
 from onnxc.ir.expr import const, lookup
 from onnxc.ir.symbolic import dims
 from onnxc.ir.tracing.builder import current
@@ -88,18 +88,18 @@ def feature_vectorizer(*parts: Tensor, inputdimensions: list[int]) -> Tensor:
 def one_hot_encoder(
     x: Tensor, *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
 ) -> Tensor:
-    categories = constant(
-        handles_of(cats_strings or []) if is_text(x) else cats_int64s or [], INT64
+    categories = (
+        handles_of(cats_strings or []) if is_text(x) else np.array(cats_int64s or [], INT64)
     )
     if not categories.size:
         raise ValueError("it has no categories of its input's type")
-    matches = tabulate(
-        [*x.shape, categories.size], lambda i: x[i[:-1]].cast(INT64).equals(categories[i[-1]])
-    )
+    places = translated(x.cast(INT64), categories, np.arange(len(categories), dtype=INT32), -1)
     if not zeros:
-        unknown = (~matches.reduced("or", -1)).cast(INT64).sum().count("the unknown categories")
+        unknown = (places < 0).cast(INT64).sum().count("the unknown categories")
         current().require(unknown, "==", 0, "the number of values that are in no category")
-    return matches.cast(FLOAT32)
+    return tabulate(
+        [*x.shape, len(categories)], lambda i: places[i[:-1]].equals(i[-1]).cast(FLOAT32)
+    )
 
 
 def _listed(attributes: dict[str, Any], prefix: str) -> Array:
@@ -114,7 +114,7 @@ def _encoded(x: Tensor, keys: Array, values: Array, default: Any) -> Tensor:
     if len(keys) != len(values) or keys.dtype != kind_of(x).dtype:
         raise ValueError("the keys must have the input's type, and a value each")
     results, fallback = literal(values), literal(np.array(default, values.dtype))
-    found = translated(x, literal(keys).array(), results.array(), fallback[()])
+    found = translated(x, literal(keys).array(), results.array(), fallback.array())
     return as_kind(found, kind_of(results))
 
 
