@@ -35,6 +35,7 @@ from onnxc.passes.simplification.fold_constants import fold_constants
 from onnxc.passes.simplification.inline_maps import inline_maps
 from onnxc.passes.simplification.simplify import simplify
 from onnxc.passes.simplification.use_reciprocals import use_reciprocals
+from onnxc.passes.sparsity.skip_zeros import skip_zeros
 
 HIGHEST_LEVEL = 3
 
@@ -80,6 +81,7 @@ PASSES = (
     Pass(lower, 0),
     Pass(fold_constants, 1),
     Pass(simplify, 1),
+    Pass(skip_zeros, 2),
     Pass(widen_halves, 2),
     Pass(use_integers, 2),
     Pass(inline_maps, 2),
