@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxc import ModelError
+from onnxc.frontend.ops.ml import aggregation
 
 from support.models import floats
 from support.single_node import check, ints, run
@@ -50,16 +51,21 @@ def forest(prefix, targets_of, modes=MODES, depth=5, positive=False):
     return {name: np.array(column).tolist() for name, column in zip(names, columns, strict=True)}
 
 
+@pytest.fixture(params=["walks", "masks"])
+def each_method(request, monkeypatch):
+    monkeypatch.setattr(aggregation, "masks_are_faster", lambda *_: request.param == "masks")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_tree_comparisons(mode, dtype):
+def test_tree_comparisons(mode, dtype, each_method):
     trees = forest("target", lambda _: [0], [mode])
     check(ML + "TreeEnsembleRegressor", samples(dtype), n_targets=1, **trees)
 
 
 @pytest.mark.parametrize("function", ["SUM", "AVERAGE", "MIN", "MAX"])
 @pytest.mark.parametrize("targets_of", [lambda tree: [tree % 4 % 3], lambda _: [0, 2]])
-def test_tree_aggregates(function, targets_of):
+def test_tree_aggregates(function, targets_of, each_method):
     settings = {
         "n_targets": 4,
         "base_values": [0.5, 0.0, -1.0, 0.0],
@@ -68,7 +74,7 @@ def test_tree_aggregates(function, targets_of):
     check(ML + "TreeEnsembleRegressor", samples(), **settings, **forest("target", targets_of))
 
 
-def test_deep_trees():
+def test_deep_trees(each_method):
     trees = forest("target", lambda _: [0], ["BRANCH_NEQ"], depth=27)
     check(ML + "TreeEnsembleRegressor", samples(), n_targets=1, **trees)
 
@@ -97,7 +103,7 @@ def test_binary_tree_classifier(positive, settings):
     )
 
 
-def test_tree_with_sets():
+def test_tree_with_sets(each_method):
     tables = {
         "nodes_modes": np.uint8([6, 6, 1]),
         "nodes_splits": np.float32([0, 0, 0.5]),

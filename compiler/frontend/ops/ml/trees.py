@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxc.frontend.ops.ml.forest import MODES, Forest, aggregate
+from onnxc.frontend.ops.ml.aggregation import aggregate
+from onnxc.frontend.ops.ml.forest import MODES, Forest
 from onnxc.frontend.ops.ml.scores import (
     ML,
     TRANSFORMS,
