@@ -14,6 +14,10 @@ _LONGEST_PLAIN_SUM = 1024
 _BLOCK = 128
 
 
+def is_long_sum(dtype: DType, terms: Size) -> bool:
+    return is_float(dtype) and bounds(terms)[1] > _LONGEST_PLAIN_SUM
+
+
 class BlockedSums:
     """Keeps the error of a long sum from growing with its length, at little cost in each step.
 
@@ -25,7 +29,7 @@ class BlockedSums:
     def __init__(
         self, source: Source, parts: Sequence[str], dtype: DType, additions: Size, terms: int = 1
     ) -> None:
-        is_long = is_float(dtype) and bounds(additions * terms)[1] > _LONGEST_PLAIN_SUM
+        is_long = is_long_sum(dtype, additions * terms)
         self._source, self._period = source, max(_BLOCK // terms, 1)
         self._bulks = {part: source.assign("bulk", part) for part in parts if is_long}
         self._due = source.assign("due", str(self._period)) if self._bulks else ""

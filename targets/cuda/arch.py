@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxc.errors import TargetError
+from onnxc.ir.codes import BYTES
+from onnxc.ir.dtypes import INT32
 from onnxc.ir.expr import Expr
 from onnxc.ir.machine import Machine, Packing
+from onnxc.ir.patterns import stored_as
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index
 from onnxc.runtime.cuda.device import EMULATOR, MOST_SHARED_BYTES, WARP
@@ -31,7 +34,13 @@ class Gpu(Machine):
     multiplies_halves: bool = True
 
     def packing(self, left: Expr, right: Expr, column: Index, steps: Sequence[Index]) -> Packing:
-        """A panel is as wide as one warp reads at once, or as two do."""
+        """A panel is as wide as one warp reads at once, or as two do.
+
+        Tensor cores need each column's bytes together, since `ldmatrix` cannot transpose those.
+        """
+        is_bytes = right.dtype == INT32 and any(stored_as(right, x) is not None for x in BYTES)
+        if is_bytes and column not in left.variables:
+            return Packing(1)
         lanes = self.lanes(right.dtype)
         return Packing(lanes if dims.at_most(column.extent, lanes) else 2 * lanes)
 
@@ -44,6 +53,7 @@ class Arch:
     host: cpu.Arch
     is_emulated: bool
     machine: Gpu = field(default_factory=Gpu)
+    rounds_to_tf32: bool = False
 
     @property
     def name(self) -> str:

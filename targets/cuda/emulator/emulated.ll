@@ -28,6 +28,10 @@ define internal void @nvvm.barrier0() alwaysinline {
   ret void
 }
 
+define internal void @onnxc.unroll() alwaysinline {
+  ret void
+}
+
 define internal ptr @onnxc.shared_memory() alwaysinline {
   ret ptr @emulator_shared
 }
@@ -85,6 +89,15 @@ define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
   %either = select i1 %is_nan, i32 2147483647, i32 %up
   %rounded = and i32 %either, -8192
   ret i32 %rounded
+}
+
+define internal i32 @onnxc.increment(ptr %counter, i32 %limit) alwaysinline {
+  %old = load i32, ptr %counter
+  %next = add i32 %old, 1
+  %wraps = icmp uge i32 %old, %limit
+  %new = select i1 %wraps, i32 0, i32 %next
+  store i32 %new, ptr %counter
+  ret i32 %old
 }
 
 define internal void @copy_async(ptr %target, ptr %source, i32 %bytes, i1 %exists) alwaysinline {

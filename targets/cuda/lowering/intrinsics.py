@@ -28,6 +28,12 @@ def _barrier(site: Site) -> None:
     site.vectors.call("llvm.nvvm.barrier0", ir.VoidType())
 
 
+@define("unroll", lambda: types.none)
+def _unroll(site: Site) -> None:
+    """As the last statement of a loop, it asks for that to be unrolled."""
+    site.vectors.call("onnxc.unroll", ir.VoidType())
+
+
 def _define_division(name: str, instruction: str, bits: int) -> None:
     """Both operands fit an unsigned integer of this many bits. Dividing by zero gives zero."""
 
@@ -50,12 +56,20 @@ def _part(site: Site) -> Any:
     """Return the nth run of lanes. Registers have no addresses, so this selects among them all."""
     builder, whole, count = site.builder, site.arguments[0], site.result.lanes
     starts = range(0, whole.type.count, count)
+    if (fixed := literal(site.kinds[1])) is not None:
+        starts = starts[fixed : fixed + 1]
     result, *others = (site.vectors.shuffle(whole, whole, range(n, n + count)) for n in starts)
     for number, other in enumerate(others, 1):
         result = builder.select(
             builder.icmp_signed("==", site.integer(1), I64(number)), other, result
         )
     return result
+
+
+@define("every", lambda x, first, stride: Vector(x.element, x.lanes // literal(stride)))
+def _every(site: Site) -> Any:
+    whole, (first, stride) = site.arguments[0], map(literal, site.kinds[1:])
+    return site.vectors.shuffle(whole, whole, range(first, whole.type.count, stride))
 
 
 @define("with_part", lambda x, number, value: x)
@@ -68,6 +82,12 @@ def _with_part(site: Site) -> Any:
     return builder.select(
         builder.icmp_signed("==", numbers, vectors.spread(site.integer(1))), repeated, whole
     )
+
+
+@define("joined", lambda *parts: Vector(parts[0].element, sum(x.lanes for x in parts)))
+def _joined(site: Site) -> Any:
+    vectors: Any = site.vectors
+    return vectors.gathered([x for part in site.arguments for x in vectors.elements(part)])
 
 
 def _recut(x: Any, element: DType) -> Vector:
@@ -135,7 +155,13 @@ _define_matrix_load("load_matrices_transposed")
 def _mma(site: Site) -> Any:
     """Return sums + a @ b, for the warp's fragments of 16 rows and 8 columns of 32 bytes each.
 
+    `b` and `sums` may hold several fragments, for as many times 8 columns.
     `factors` names the types that the words of `a` and `b` hold, as in "u8_i8" or "tf32_tf32".
     """
-    _, a, b, sums = site.arguments
-    return site.vectors.call(f"onnxc.mma_{literal(site.kinds[0])}", sums.type, a, b, sums)
+    vectors: Any = site.vectors
+    (_, a, b, sums), name, results = site.arguments, f"onnxc.mma_{literal(site.kinds[0])}", []
+    for n in range(0, b.type.count, 2):
+        columns = vectors.shuffle(b, b, range(n, n + 2))
+        old = vectors.shuffle(sums, sums, range(2 * n, 2 * n + 4))
+        results += vectors.elements(vectors.call(name, old.type, a, columns, old))
+    return vectors.gathered(results)

@@ -9,6 +9,7 @@ from onnxc.targets.cuda.schedules.source import BlockFunction
 
 _DEFINED = re.compile(r"^define .*?@([\w.]+)\(", re.MULTILINE)
 _DECLARED = re.compile(r'^declare .*?@"([\w.]+)"\(.*', re.MULTILINE)
+_UNROLLING = re.compile(r'call void @"onnxc\.unroll"\(\)\s+(br label .*)')
 _BYTES = {"u8": "u8", "i8": "s8"}  # as PTX names them
 _MMA_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
@@ -22,6 +23,8 @@ entry:
   %leaves = and i1 %is_too_late, {looks_up}
   br i1 %leaves, label %done, label %run
 run:
+  %following = getelementptr i64, i64* %fault, i64 1
+  %counters = bitcast i64* %following to i32*
   %number = call i64 @body({arguments})
   %has_failed = icmp ne i64 %number, 0
   br i1 %has_failed, label %report, label %done
@@ -61,12 +64,13 @@ def linked(
     kinds = list(enumerate(parameter_types(function)))
     # LLVM would move accesses to a `noalias` buffer across barriers, so a written one is not.
     promises = dict.fromkeys(function.read_only, " noalias readonly")
+    arguments = [f"{kind} %word{n}" for n, kind in kinds]
     entry = _ENTRY.format(
         linkage=linkage,
         symbol=symbol,
         looks_up=int(function.looks_up),
         parameters="".join(f", {kind}{promises.get(n, '')} %word{n}" for n, kind in kinds),
-        arguments=", ".join(f"{kind} %word{n}" for n, kind in kinds),
+        arguments=", ".join(arguments + ["i32* %counters"] * function.has_counters),
     )
     return source + "\n" + support + entry
 
@@ -75,10 +79,13 @@ def for_gpu(lowered: str, function: BlockFunction) -> str:
     support = [Path(__file__).with_name("nvvm.ll").read_text()]
     support += [_VARIANTS[name](*rest) for name, rest in variants(lowered)]
     kernel = f"void ({', '.join(['i64*', 'i64', *parameter_types(function)])})* @{function.symbol}"
+    lowered = _UNROLLING.sub(r"\1, !llvm.loop !9002", lowered)
     return linked(lowered, function, "".join(support), function.symbol) + (
         "!nvvm.annotations = !{!9000, !9001}\n"
         f'!9000 = !{{{kernel}, !"kernel", i32 1}}\n'
         f'!9001 = !{{{kernel}, !"maxntidx", i32 {function.threads}}}\n'
+        "!9002 = distinct !{!9002, !9003}\n"
+        '!9003 = !{!"llvm.loop.unroll.full"}\n'
     )
 
 

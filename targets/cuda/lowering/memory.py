@@ -11,7 +11,7 @@ from numba import types
 
 from onnxc.codegen.language.intrinsics import COMMON, DTYPES
 from onnxc.codegen.language.types import Buffer, Language, Site, Vector, literal
-from onnxc.codegen.language.vectors import I8, I64, stored_type
+from onnxc.codegen.language.vectors import I8, I32, I64, stored_type
 from onnxc.ir.dtypes import BOOL, UINT8, DType, is_float
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 from onnxc.targets.cuda.schedules.scatters import ATOMIC_OPS
@@ -141,6 +141,19 @@ def _commit_copies(site: Site) -> None:
 def _wait_copies(site: Site) -> None:
     """Wait for all this thread's groups of copies, except the `pending` latest."""
     site.vectors.call(f"onnxc.wait_copies_{literal(site.kinds[0])}", ir.VoidType())
+
+
+@define("arrives_last", lambda counters, at, count: Vector(BOOL, 1))
+def _arrives_last(site: Site) -> Any:
+    """Count one of `count` arrivals. The last one clears the counter.
+
+    It releases the stores that this block made before its last barrier, and acquires others'.
+    """
+    builder, vectors = site.builder, site.vectors
+    pointer, _ = address(site, site.integer(1), 1)
+    last = builder.trunc(builder.sub(site.integer(2), I64(1)), I32)
+    earlier = vectors.call("onnxc.increment", I32, pointer, last)
+    return vectors.spread(builder.icmp_unsigned("==", earlier, last))
 
 
 def _define_atomic(op: str) -> None:

@@ -29,6 +29,14 @@ define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
   ret i32 %bits
 }
 
+; After its limit the counter wraps to zero.
+define internal i32 @onnxc.increment(i32* %generic, i32 %limit) alwaysinline {
+  %counter = addrspacecast i32* %generic to i32 addrspace(1)*
+  %old = call i32 asm sideeffect "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", "=r,l,r,~{memory}"
+    (i32 addrspace(1)* %counter, i32 %limit)
+  ret i32 %old
+}
+
 define internal void @onnxc.commit_copies() alwaysinline {
   call void asm sideeffect "cp.async.commit_group;", "~{memory}"()
   ret void

@@ -37,17 +37,20 @@ class Widening:
         rewrite = Rewriter({last: group * count + lane.dim})
         return Widening((*outer, *loop_variables([group])), rewrite, Lanes(lane, count))
 
-    def suits(self, exprs: Sequence[Expr], stored: Sequence[Size] = ()) -> bool:
-        """Return whether rewritten expressions and offsets can use the lanes, and gain by it."""
+    def allows(self, exprs: Sequence[Expr], stored: Sequence[Size] = ()) -> bool:
+        """Return whether rewritten expressions and offsets can use the lanes."""
         lane, parts = self.lanes.variable, subexpressions(*exprs)
         for guard in (part for part in parts if isinstance(part, Apply) and part.op == "guard"):
             tested = subexpressions(guard.operands[0])
             if lane in guard.operands[0].variables or any(isinstance(e, Parameter) for e in tested):
                 return False
         sizes = [*stored, *(size for part in parts for size in part.sizes)]
-        if any(stride_along(size, lane) is None for size in sizes):
-            return False
-        return any(is_aligned(offset, self.lanes) for offset in (*stored, *offsets_of(exprs)))
+        return all(stride_along(size, lane) is not None for size in sizes)
+
+    def suits(self, exprs: Sequence[Expr], stored: Sequence[Size] = ()) -> bool:
+        """Return whether they can, and gain a wide load or store by it."""
+        offsets = *stored, *offsets_of(exprs)
+        return self.allows(exprs, stored) and any(is_aligned(x, self.lanes) for x in offsets)
 
 
 def offsets_of(exprs: Sequence[Expr]) -> list[Size]:

@@ -21,6 +21,7 @@ from onnxc.ir.values import Value
 from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.schedules.lanes import ThreadEmitter, offsets_of, widened
 from onnxc.targets.cuda.schedules.source import BlockSource, parallelism, power_of_two
+from onnxc.targets.cuda.schedules.splits import WHOLE, Split
 from onnxc.targets.cuda.schedules.totals import TeamTotals
 
 THREADS = 256
@@ -28,16 +29,8 @@ BUSY_BLOCKS = 128  # about one for each multiprocessor of a large GPU
 _BUSY_THREADS = 2 * BUSY_BLOCKS * THREADS
 _STEPS_PER_THREAD = 4  # fewer do not pay for joining the team's totals
 _STEPS_AT_ONCE = 16  # a thread can wait for the loads of this many together
-_STEPS_PER_SPLIT = 32  # fewer do not pay for a second kernel
+_STEPS_PER_SPLIT = 8  # fewer do not pay for joining the blocks' totals
 _FEWEST_NEIGHBOURS = 8  # they read a whole sector of memory
-
-
-@dataclass(frozen=True)
-class Split:
-    """The `part`th of `count` splits of a nest's steps, as in split-K."""
-
-    part: Size = 0
-    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,7 @@ class Plan:
         steps = typical(extent_of(self.nest.steps)) // self.team
         blocks = -(-parallelism(extent_of(self.nest.axes)) // self.teams)
         wanted = min(2 * BUSY_BLOCKS // blocks, steps // _STEPS_PER_SPLIT)
-        return wanted if wanted >= 4 and not self.nest.is_ordered else 1
+        return wanted if wanted >= 3 and not self.nest.is_ordered else 1
 
 
 def plan_nest(nest: Nest, block: int | None = None) -> Plan:
@@ -104,8 +97,9 @@ def _step_along_memory(nest: Nest) -> Index | None:
     return best if best and (not nest.axes or scattered(best) < scattered(nest.axes[-1])) else None
 
 
-def write_grid(source: BlockSource, plan: Plan, split: Split) -> None:
+def write_grid(source: BlockSource, plan: Plan) -> None:
     group = dims.index("group", plan.groups)
+    split = Split.of(group, plan.groups, plan.splits)
     source.open_grid(plan.threads, split.part, group)
     _write_group(source, plan, source.thread, group, split)
 
@@ -115,7 +109,7 @@ def write_together(source: BlockSource, nest: Nest, threads: int) -> None:
     plan = plan_nest(nest, threads)
     group = dims.index("group", plan.groups)
     with source.borrowing(), source.loop(group):
-        _write_group(source, plan, source.thread % threads, group, Split())
+        _write_group(source, plan, source.thread % threads, group, WHOLE)
         if plan.team > 1 and threads > WARP and plan.groups != 1:
             source.barrier()  # the next group posts its totals in the same place
 
@@ -124,9 +118,8 @@ def _write_group(source: BlockSource, plan: Plan, thread: Size, group: Size, spl
     nest, team = plan.nest, plan.team
     spacing = 1 if plan.runs_along else plan.teams
     member = thread // spacing % team
-    point = source.let(
-        "point", group * plan.teams + (thread // team if plan.runs_along else thread % spacing)
-    )
+    own_team = thread // team if plan.runs_along else thread % spacing
+    point = source.let("point", group * plan.teams + own_team)
     points = extent_of(nest.axes)
     exists = [] if points % plan.teams == 0 else [(point, points)]
     own_lanes = None if plan.runs_along else plan.lanes
@@ -141,13 +134,15 @@ def _write_group(source: BlockSource, plan: Plan, thread: Size, group: Size, spl
         if plan.lanes and plan.runs_along:
             totals = totals.of_all_lanes()
         totals.join(team, spacing)
+        if split.count != 1:
+            totals.join_splits(split, own_team, member, team, spacing)
     if not nest.running:
         with source.below(*exists, (member, 1)):
             ThreadEmitter(source, own_lanes).store(nest.stores)
 
 
 def _open_steps(
-    source: BlockSource, stack: ExitStack, steps: Sequence[Index], member: Size, team: int
+    source: BlockSource, stack: ExitStack, steps: Sequence[Index], member: Size, team: Size
 ) -> None:
     if team == 1:
         for step in steps:

@@ -19,12 +19,14 @@ from onnxc.ir.symbolic.dims import Size, typical
 from onnxc.ir.symbolic.indexing import Flattener, loop_variables, unravel
 from onnxc.ir.values import Value
 from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, WARP
-from onnxc.targets.cuda.arch import WIDEST_ACCESS
+from onnxc.targets.cuda.arch import WIDEST_ACCESS, Arch
+from onnxc.targets.cuda.schedules.gemm.emitting import write_tile
+from onnxc.targets.cuda.schedules.gemm.matching import Product, as_product
+from onnxc.targets.cuda.schedules.gemm.planning import band_plan
+from onnxc.targets.cuda.schedules.gemm.plans import Block
 from onnxc.targets.cuda.schedules.lanes import LANES
-from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS, THREADS, Split, write_together
-from onnxc.targets.cuda.schedules.products import Product, as_product, write_tile
+from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS, THREADS, write_together
 from onnxc.targets.cuda.schedules.source import BlockSource, parallelism, power_of_two
-from onnxc.targets.cuda.schedules.tiles import Tile
 
 _LOW_BAND, _HIGH_BAND, _COLUMNS, _PRODUCT_THREADS = 16, 32, 64, 128
 _SHORT_ROWS = 4
@@ -33,8 +35,8 @@ _LONGEST_DYNAMIC_ROW = 512  # room for more would leave fewer blocks running at 
 
 
 class Rows:
-    def __init__(self, op: Fused, flatten: Flattener, has_tensor_cores: bool) -> None:
-        self._op, self._flatten, self._has_tensor_cores = op, flatten, has_tensor_cores
+    def __init__(self, op: Fused, flatten: Flattener, arch: Arch) -> None:
+        self._op, self._flatten, self._arch = op, flatten, arch
         self._length = sharing_rows([m for node in op.body for m in members(node)], op.rows)
         self._run = dims.index("run", op.rows // self._length)
         self._row = dims.index("row", self._length)
@@ -103,10 +105,10 @@ class Rows:
         homes = self._homes(source, shared, self._run * self._length + top)
         for nest in (relocated(nest, homes) for nest in self._nests):
             if product := self._as_product(nest):
-                tile = Tile(self._height, _COLUMNS, self._threads, product.shallowest)
+                block = Block(product, band_plan(product, self._height, _COLUMNS, self._threads))
                 count = dims.ceil_div(extent_of(product.columns), _COLUMNS)
                 with source.loop(across := dims.index("tile_column", count)):
-                    write_tile(source, product, tile, top, across * _COLUMNS, Split())
+                    write_tile(source, block, top, across * _COLUMNS)
                     source.barrier()
             else:
                 self._write_loops(source, nest, top)
@@ -124,7 +126,7 @@ class Rows:
 
     def _as_product(self, nest: Nest) -> Product | None:
         whole = replace(nest, axes=(*loop_variables([self._row]), *nest.axes))
-        product = as_product(whole, self._has_tensor_cores)
+        product = as_product(whole, self._arch, self._flatten.originals)
         is_tiled = product and not product.batch and extent_of(product.rows) == self._length
         return product if is_tiled else None
 

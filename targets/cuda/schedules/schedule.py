@@ -13,29 +13,50 @@ from onnxc.ir.symbolic.dims import Size
 from onnxc.ir.symbolic.indexing import Flattener, loop_variables, own_offset
 from onnxc.ir.values import Value
 from onnxc.targets.cuda.arch import Arch
-from onnxc.targets.cuda.schedules.loops import Split, in_two_stages, plan_nest, write_grid
-from onnxc.targets.cuda.schedules.products import FEW_ROWS, Product, as_product, write_product
+from onnxc.targets.cuda.schedules.gemm.emitting import write_product
+from onnxc.targets.cuda.schedules.gemm.matching import FEW_ROWS, as_product
+from onnxc.targets.cuda.schedules.gemm.planning import Problem, problems
+from onnxc.targets.cuda.schedules.gemm.plans import Plan
+from onnxc.targets.cuda.schedules.loops import plan_nest, write_grid
 from onnxc.targets.cuda.schedules.rows import Rows
 from onnxc.targets.cuda.schedules.scans import needs_a_block, write_scan
 from onnxc.targets.cuda.schedules.scatters import Updates
 from onnxc.targets.cuda.schedules.sorting import write_sort
 from onnxc.targets.cuda.schedules.source import BlockSource
-from onnxc.targets.cuda.schedules.tiling import Tiling, tilings
 
 Stage = Callable[[BlockSource], None]
+Alternatives = Iterator[tuple[list[Stage], Size]]
+Chooser = Callable[[Problem, Callable[[Plan], Kernel]], Plan]  # it may ask for any plan's kernel
 
 
-def schedule(node: Node, overwrites: Mapping[Value, Value], arch: Arch) -> Kernel:
-    flatten, name, kernels = Flattener(), kernel_name(node), []
-    for stages, when in _alternatives(node, flatten, arch):
-        for write in stages:
-            source = BlockSource(node.outputs, overwrites, flatten)
-            write(source)
-            kernels.append(source.launch(name, when))
-    return replace(kernels[-1], earlier=tuple(kernels[:-1]))
+def by_estimate(problem: Problem, kernel_of: Callable[[Plan], Kernel]) -> Plan:
+    return problem.ranked[0]
 
 
-def _alternatives(node: Node, flatten: Flattener, arch: Arch) -> Iterator[tuple[list[Stage], Size]]:
+def schedule(
+    node: Node, overwrites: Mapping[Value, Value], arch: Arch, choose: Chooser = by_estimate
+) -> Kernel:
+    flatten, name = Flattener(), kernel_name(node)
+
+    def written(write: Stage, when: Size = 1) -> Kernel:
+        source = BlockSource(node.outputs, overwrites, flatten)
+        write(source)
+        return source.launch(name, when)
+
+    def tiled(problem: Problem) -> Stage:
+        def stage(plan: Plan) -> Stage:
+            return partial(write_product, product=problem.product, plan=plan)
+
+        return stage(choose(problem, lambda plan: written(stage(plan))))
+
+    alternatives = _alternatives(node, flatten, arch, tiled)
+    *earlier, last = (written(write, when) for stages, when in alternatives for write in stages)
+    return replace(last, earlier=tuple(earlier))
+
+
+def _alternatives(
+    node: Node, flatten: Flattener, arch: Arch, tiled: Callable[[Problem], Stage]
+) -> Alternatives:
     """Yield each way to run the node, with a size that is 1 when it is the one to take."""
     op = node.op
     if isinstance(op, Scatter):
@@ -46,19 +67,20 @@ def _alternatives(node: Node, flatten: Flattener, arch: Arch) -> Iterator[tuple[
     elif isinstance(op, Sort):
         yield [partial(write_sort, op=op, outputs=node.outputs)], 1
     elif isinstance(op, Fused) and op.kind != "epilogue":
-        yield from Rows(op, flatten, arch.has_tensor_cores).alternatives()
-    elif not (product := as_product(nest := nest_of(node, flatten), arch.has_tensor_cores)):
+        yield from Rows(op, flatten, arch).alternatives()
+    elif not (product := as_product(nest := nest_of(node, flatten), arch, flatten.originals)):
         yield _loops(nest), 1
     else:
-        weights = (flatten.originals[access.source].data for access in product.right.loads)
+        loads = (access for part in product.right.parts for access in part.loads)
+        weights = (flatten.originals[access.source].data for access in loads)
         has_weights = all(data is not None for data in weights)
         rows = extent_of(product.rows)
         can_be_thin = has_weights and dims.evaluate(rows, lambda _: 1) <= FEW_ROWS
         is_thin = dims.is_less(rows, FEW_ROWS + 1) if can_be_thin else 0
         if is_thin != 0:
             yield _loops(nest), is_thin
-        for tiling, suits in tilings(product):
-            yield _tiles(product, tiling), (1 - is_thin) * suits
+        for problem, suits in problems(product, arch.shared_bytes):
+            yield [tiled(problem)], (1 - is_thin) * suits
 
 
 def _loops(nest: Nest) -> list[Stage]:
@@ -66,17 +88,4 @@ def _loops(nest: Nest) -> list[Stage]:
     nest = nest.simplified(may_split=lambda loop: loop not in whole)
     if needs_a_block(nest):
         return [partial(write_scan, nest=nest)]
-    plan = plan_nest(nest)
-    if plan.splits == 1:
-        return [partial(write_grid, plan=plan, split=Split())]
-    split, first, second = in_two_stages(nest, plan.splits)
-    return [partial(write_grid, plan=plan_nest(first), split=split), *_loops(second)]
-
-
-def _tiles(product: Product, tiling: Tiling) -> list[Stage]:
-    tile, splits = tiling.tile, tiling.splits
-    if splits == 1:
-        return [partial(write_product, product=product, tile=tile, split=Split())]
-    split, first, second = in_two_stages(product.nest, splits)
-    partials = replace(product, nest=first)
-    return [partial(write_product, product=partials, tile=tile, split=split), *_loops(second)]
+    return [partial(write_grid, plan=plan_nest(nest))]

@@ -17,10 +17,11 @@ from onnxc.ir.symbolic.dims import Call, Index, Size
 from onnxc.ir.symbolic.indexing import Flattener, loop_variables, unravel
 from onnxc.ir.symbolic.polynomial import bounds
 from onnxc.ir.values import Value
-from onnxc.runtime.cuda.device import WARP
+from onnxc.runtime.cuda.device import WARP, KernelInfo
 from onnxc.targets.cuda.arch import WIDEST_ACCESS
 
 _TYPICAL_TOKENS = 128
+_COUNTERS = "counters"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class BlockFunction(Function):
     read_only: tuple[int, ...]
     looks_up: bool
 
+    @property
+    def info(self) -> KernelInfo:
+        return KernelInfo(
+            self.symbol, self.threads, self.shared_bytes, len(self.buffers), self.sizes
+        )
+
+    @property
+    def has_counters(self) -> bool:
+        """Whether its last parameter is the stream's counters."""
+        return self.parameters[-1] == _COUNTERS
+
 
 class BlockSource(Source):
     """A kernel's tasks are its blocks, and its scratch buffers belong to the whole grid.
@@ -42,7 +54,7 @@ class BlockSource(Source):
     The kernels of one node share a flattener. A flat buffer that it does not know is scratch.
     """
 
-    task_parameters = ()
+    task_parameters: tuple[str, ...] = ()
 
     def __init__(
         self, outputs: Sequence[Value], overwrites: Mapping[Value, Value], flatten: Flattener
@@ -86,12 +98,16 @@ class BlockSource(Source):
 
     def below(self, *pairs: tuple[Size, Size]) -> AbstractContextManager[None]:
         """Open a block for the threads where each position is less than its limit."""
-        tests = [
+        tests = self.tests(*pairs)
+        return self.block(f"if {' and '.join(tests)}") if tests else self.scope()
+
+    def tests(self, *pairs: tuple[Size, Size]) -> list[str]:
+        """Return a comparison for each position that may not be less than its limit."""
+        return [
             f"{self.size(position)} < {self.size(limit)}"
             for position, limit in pairs
             if not dims.at_most(position + 1, limit)
         ]
-        return self.block(f"if {' and '.join(tests)}") if tests else self.scope()
 
     @contextmanager
     def in_turns(self, name: str, count: Size, member: Size, team: Size) -> Iterator[Size]:
@@ -105,8 +121,20 @@ class BlockSource(Source):
             with self.below((position, count)) if turns == 1 else self.scope():
                 yield position
 
+    @contextmanager
+    def unrolled(self, variable: Size) -> Iterator[None]:
+        """Open a loop of a fixed length, which NVVM is to unroll however long its body is."""
+        with self.loop(variable):
+            yield
+            if not isinstance(variable, int):
+                self.line("unroll()")
+
     def barrier(self) -> None:
         self.line("barrier()")
+
+    def counters(self) -> str:
+        self.task_parameters = (_COUNTERS,)
+        return _COUNTERS
 
     def shared(self, stem: str, dtype: DType, size: int) -> Value:
         """Return a flat buffer that each block has for itself."""

@@ -43,7 +43,7 @@ def test_half_precision_uses_tensor_cores_where_there_are_any(arch, has_tensor_c
     weights = floats(64, 64).astype(np.float16)
     [ptx] = ptx_of(parse("(float16[64, 64] x) => (y) { y = MatMul(x, w) }", w=weights), arch)
     assert (b"mma.sync.aligned.m16n8k16" in ptx) == has_tensor_cores
-    assert (b"ld.global.nc.v4.u32" if has_tensor_cores else b"ld.global.nc.v4") in ptx
+    assert (b"cp.async.cg" if has_tensor_cores else b"ld.global.nc.v2.u32") in ptx
     assert b".local" not in ptx
 
 

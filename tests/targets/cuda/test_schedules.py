@@ -81,22 +81,22 @@ def test_the_number_of_rows_picks_the_kernel():
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "depth", "columns", "kernels"),
+    ("kind", "rows", "depth", "columns"),
     [
-        ("float", 1100, 20, 1000, 1),  # the largest tile
-        ("float", 9, 1000, 20, 2),  # blocks share the steps
-        ("double", 70, 17, 33, 1),
-        ("int32", 70, 17, 33, 1),
+        ("float", 1100, 20, 1000),
+        ("float", 9, 1000, 20),  # blocks share the steps
+        ("double", 70, 17, 33),
+        ("int32", 70, 17, 33),
     ],
 )
-def test_products(kind, rows, depth, columns, kernels):
+def test_products(kind, rows, depth, columns):
     model = parse(
         f"({kind}[{rows}, {depth}] a, {kind}[{depth}, {columns}] b) => (y) {{ y = MatMul(a, b) }}"
     )
     dtype = DTYPES[kind]
     a, b = (floats(*shape) * 9 for shape in [(rows, depth), (depth, columns)])
     check_on_device(model, {"a": a.astype(dtype), "b": b.astype(dtype)})
-    assert len(sources(model)) == kernels
+    assert len(sources(model)) == 1
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_bytes_on_tensor_cores(op, shape, weights, opt_level):
 @pytest.mark.parametrize(
     ("op", "shape"),
     [
-        ("ReduceMax<axes=[1]>", [3, 100_000]),  # in two stages
+        ("ReduceMax<axes=[1]>", [3, 100_000]),  # blocks share the steps
         ("ReduceMean<axes=[0]>", [900, 44]),  # across memory
         ("ArgMax<axis=1>", [50, 1003]),
         ("ReduceMin<axes=[0, 2]>", [5, 6, 24]),
@@ -230,7 +230,7 @@ def test_reduced_precision_rounds_as_on_the_cpu(precision):
     x = floats(20, 128, seed=1)
     on_device, on_cpu = (onnxc.compile(model, t, precision=precision)(x) for t in (TARGET, "cpu"))
     assert_same([on_device], [on_cpu])
-    assert ("mma(" in "".join(sources(model, precision=precision))) == (precision != "int4")
+    assert "mma(" in "".join(sources(model, precision=precision))
 
 
 @pytest.mark.parametrize("length", [512, 1 << 16])

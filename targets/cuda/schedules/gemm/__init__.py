@@ -1,0 +1,1 @@
+"""The schedule of matrix products and convolutions: match, then plan, then emit."""
