@@ -81,7 +81,8 @@ def _compile_flags(
         list[str] | None, Option(metavar="NAME", help="Also return this intermediate tensor.")
     ] = None,
     precision: Annotated[
-        str | None, Option(help="bfloat16, int8 or int4: faster and smaller, but less accurate.")
+        str | None,
+        Option(help="bfloat16, int8, int4 or, on a GPU, tf32: faster, but less accurate."),
     ] = None,
     calibration: Annotated[
         list[str] | None,

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from onnxc.driver.precision import Feed, check_choice, listed_feeds
+from onnxc.driver.precision import TF32, Feed, check_choice, listed_feeds
+from onnxc.errors import InputError
 from onnxc.frontend.signature import Constants, Shapes
 from onnxc.passes.generation.step import DecoderStep
 from onnxc.passes.order import HIGHEST_LEVEL
@@ -32,6 +33,8 @@ class Options:
     def settled(self) -> Options:
         """Return the options with lists for what may be iterators, or single items."""
         check_choice(self.precision, self.calibration is not None)
+        if self.precision == TF32 and self.target == "cpu":
+            raise InputError("precision='tf32' is for a GPU's tensor cores: it needs target='cuda'")
         return replace(
             self,
             device=device_number(self.device, self.target),

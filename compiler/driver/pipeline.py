@@ -19,7 +19,7 @@ from onnxc.codegen.target import Code, Target
 from onnxc.collector import collecting_rarely
 from onnxc.driver.dumps import Dump
 from onnxc.driver.options import Options
-from onnxc.driver.precision import Feed, read_precision
+from onnxc.driver.precision import TF32, Feed, read_precision
 from onnxc.driver.progress import Progress, progress_line, unreported
 from onnxc.driver.specializing import Specializer
 from onnxc.errors import TargetError
@@ -82,7 +82,8 @@ def compile(
         shapes: Fixed shapes for inputs, by name.
         constants: Fixed values for inputs, by name, or "initializers" for all that have a default.
         extra_outputs: The ONNX names of more tensors to return, after the model's outputs.
-        precision: "bfloat16", "int8" or "int4" to trade accuracy for speed and size.
+        precision: "bfloat16", "int8" or "int4" to trade accuracy for speed and size. On a GPU,
+            "tf32" rounds the factors of float32 products to TensorFloat-32.
         calibration: Typical feeds. "int8" takes fixed scales from them, and "int4" rounds better.
         keep_float: The names of ONNX nodes that `precision` leaves alone.
         dump_dir: A folder for the IR after every pass, the kernels' code and the memory plan.
@@ -245,7 +246,10 @@ def _target(options: Options, cache: Cache) -> Target:
         return CpuTarget(options.arch, cache)
     if options.target not in (CUDA, EMULATOR):
         raise TargetError(f"unknown target {options.target!r}: choose cpu, {CUDA} or {EMULATOR}")
-    return CudaTarget(options.target, options.arch, cache, options.device)
+    target = CudaTarget(options.target, options.arch, cache, options.device)
+    if options.precision == TF32:
+        target.round_to_tf32(options.keep_float)
+    return target
 
 
 def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from onnxc.runtime.python_steps.handles import Table
 from onnxc.runtime.tensors import OPTIONAL, containers
 
 Feed = Mapping[str, Any]
+TF32 = "tf32"  # it changes no graph, but lets a GPU's tensor cores round the factors of products
+_CHOICES = TF32, *PRECISIONS
 
 
 def listed_feeds(calibration: Iterable[Feed] | Feed) -> list[Feed]:
@@ -38,8 +40,8 @@ def listed_feeds(calibration: Iterable[Feed] | Feed) -> list[Feed]:
 
 
 def check_choice(name: str | None, is_calibrated: bool) -> None:
-    if name is not None and not (isinstance(name, str) and name in PRECISIONS):
-        raise InputError(f"unknown precision {name!r}: choose one of {', '.join(PRECISIONS)}")
+    if name is not None and not (isinstance(name, str) and name in _CHOICES):
+        raise InputError(f"unknown precision {name!r}: choose one of {', '.join(_CHOICES)}")
     if is_calibrated and name not in ("int8", "int4"):
         raise InputError("calibration guides rounding, so it needs precision='int8' or 'int4'")
 
@@ -73,7 +75,7 @@ def read_precision(
             samples += [sample_of(imported, call) for call in _calls(feed, imported.inputs)]
         except InputError as error:
             raise InputError(f"calibration feed {number}: {error}") from None
-    return None if name is None else Precision(name, frozenset(keep_float), samples)
+    return None if name is None or name == TF32 else Precision(name, frozenset(keep_float), samples)
 
 
 def sample_of(imported: Imported, feed: Feed) -> Sample:

@@ -150,7 +150,7 @@ def _compare(results: Mapping[str, Result], outputs: Mapping[str, Any], toleranc
 
 def default_tolerance(graph: Graph, precision: str | None = None) -> float:
     """Engines may round differently wherever a model narrows a float that it has computed."""
-    widths = [{None: 4, "bfloat16": 2}.get(precision, 1)]
+    widths = [{None: 4, "tf32": 2, "bfloat16": 2}.get(precision, 1)]
     for node in graph.walk():
         if any(is_float(value.dtype) and value.data is None for value in node.inputs):
             widths += [value.dtype.itemsize for value in node.outputs if value.dtype.kind != "b"]

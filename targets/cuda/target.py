@@ -1,16 +1,19 @@
 """The CUDA target and its emulator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from onnxc.codegen.cache import Cache
 from onnxc.codegen.jobs import Job
-from onnxc.codegen.kernels.kernel import Function
+from onnxc.codegen.kernels.kernel import Function, Kernel, Schedule
 from onnxc.codegen.kernels.reuse import reusing
 from onnxc.codegen.target import Code
-from onnxc.ir.graph import Graph
+from onnxc.errors import TargetError
+from onnxc.ir.graph import Graph, Node
 from onnxc.ir.symbolic.dims import Shape
-from onnxc.runtime.cuda.device import EMULATOR, PTX, KernelInfo
+from onnxc.ir.values import Value
+from onnxc.runtime.cuda.device import EMULATOR, PTX
 from onnxc.targets.cuda.arch import find_arch
 from onnxc.targets.cuda.host import DeviceProgram
 from onnxc.targets.cuda.lowering.linking import for_gpu
@@ -28,7 +31,7 @@ class CudaTarget:
 
     def __init__(self, name: str, arch: str | None, cache: Cache, device: int = 0) -> None:
         self.name, self._arch = name, find_arch(name, arch, device)
-        self.machine = self._arch.machine
+        self.machine, self._keep_float = self._arch.machine, set[str]()
         self._compiler = compiler = Compiler(self._arch, cache)
         cubins = {f"sm_{c}": partial(compiler.cubin, capability=c) for c in self._arch.capabilities}
         self._formats: dict[str, Callable[[BlockFunction], bytes]] = (
@@ -37,21 +40,35 @@ class CudaTarget:
             else {PTX: compiler.ptx, **cubins}
         )
 
+    def round_to_tf32(self, keep_float: Iterable[str]) -> None:
+        """Put float32 products on tensor cores, except those of the ONNX nodes with these names."""
+        if not self._arch.has_tensor_cores:
+            raise TargetError(f"precision='tf32' needs sm_80 or later, and not {self._arch.name}")
+        self._arch, self._keep_float = replace(self._arch, rounds_to_tf32=True), set(keep_float)
+
+    def _schedule(self) -> Schedule:
+        usual, exact = (
+            reusing(partial(schedule, arch=arch))
+            for arch in (self._arch, replace(self._arch, rounds_to_tf32=False))
+        )
+
+        def either(node: Node, overwrites: Mapping[Value, Value]) -> Kernel:
+            names = (name for origin in node.origins for name in (origin.name, origin.output))
+            return (usual if self._keep_float.isdisjoint(names) else exact)(node, overwrites)
+
+        return either
+
     def generate(self, graph: Graph, shapes: Sequence[Shape], start: Callable[[Job], None]) -> Code:
         arch = self._arch
-        program = DeviceProgram(graph, shapes, reusing(partial(schedule, arch=arch)))
+        program = DeviceProgram(graph, shapes, self._schedule())
         functions = [x for x in program.functions if isinstance(x, BlockFunction)]
         jobs = [
             Job(self._compiler.host.program, program.source),
             *(Job(make, function) for make in self._formats.values() for function in functions),
         ]
-        kernels = (
-            KernelInfo(f.symbol, f.threads, f.shared_bytes, len(f.buffers), f.sizes)
-            for f in functions
-        )
         device = {
             "formats": list(self._formats),
-            "kernels": list(map(vars, kernels)),
+            "kernels": [vars(function.info) for function in functions],
             "can_fault": any(k.faults for step in program.steps for k in step.kernel.stages),
         }
         host = arch.host

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxc.driver.precision import sample_of
+from onnxc.driver.pipeline import build
+from onnxc.driver.precision import TF32, sample_of
 from onnxc.driver.progress import Progress
 from onnxc.ir.dtypes import FLOAT64, Array, is_float
 from onnxc.ir.evaluation.evaluator import Frame
@@ -98,6 +99,18 @@ def measure_losses(trial: Trial, progress: Progress) -> Losses:
         dict(sorted(_search(list(groups), error_of).items(), key=lambda item: -item[1])),
         len(groups),
     )
+
+
+def measure_tf32(trial: Trial) -> Losses:
+    """Compare with the kernels of a trial in float32 those that round to TensorFloat-32."""
+    assert trial.build is not None
+    rounding = build(trial.model, replace(trial.options, precision=TF32, dump_dir=None))
+    actual, expected = (
+        Model(built.artifact, trial.threads, trial.options.device).run(None, trial.feed)
+        for built in (rounding, trial.build)
+    )
+    results = zip(rounding.imported.outputs, actual, expected)
+    return Losses({x.name: _loss(*pair) for x, *pair in results}, {}, 0)
 
 
 def _search(names: Sequence[str], error_of: Callable[[Sequence[str]], float]) -> dict[str, float]:

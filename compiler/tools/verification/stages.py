@@ -13,6 +13,7 @@ import onnx
 
 from onnxc.driver.options import Options
 from onnxc.driver.pipeline import Build, Stage, build
+from onnxc.driver.precision import TF32
 from onnxc.driver.progress import Progress
 from onnxc.errors import Error, TargetError
 from onnxc.frontend.files.reader import embed_data
@@ -244,7 +245,9 @@ def first_trial(
         return Trial(model, pinned, given, threads, exhaustive=exhaustive).run(progress)
 
     embed_data(model)  # for ONNX Runtime, and for reproducers
-    return with_needed_pins(attempt, model, options.settled(), inputs)
+    if (options := options.settled()).precision == TF32:  # only kernels round so, and no graph
+        options = replace(options, precision=None)
+    return with_needed_pins(attempt, model, options, inputs)
 
 
 def _failure(error: Exception) -> Gap:

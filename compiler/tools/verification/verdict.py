@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxc.driver.options import Options
+from onnxc.driver.precision import TF32
 from onnxc.driver.progress import Progress
 from onnxc.errors import InputError
 from onnxc.frontend.files.protos import Source, read_model
@@ -20,7 +21,7 @@ from onnxc.passes.order import selected_passes
 from onnxc.runtime.model import thread_count
 from onnxc.tools.arrays import write_arrays
 from onnxc.tools.feeds import describe_shapes, shapes_of
-from onnxc.tools.verification.losses import measure_losses
+from onnxc.tools.verification.losses import measure_losses, measure_tf32
 from onnxc.tools.verification.reducer import Reducer
 from onnxc.tools.verification.stages import IMPORT, KERNELS, REDUCTION, Outcome, Trial, first_trial
 from onnxc.tools.wording import counted, printable
@@ -89,9 +90,10 @@ def investigate(
     if whole.fault is None:
         drift = max(outcome.drift for outcome in whole.outcomes)
         lines.append("All stages agree.")
-        if options.precision is None:
+        is_tf32 = options.precision == TF32
+        if options.precision is None or (is_tf32 and whole.outcomes[-1].stage != KERNELS):
             return Verification(error=drift, _lines=tuple(lines))
-        losses = measure_losses(whole, progress)
+        losses = measure_tf32(whole) if is_tf32 else measure_losses(whole, progress)
         return Verification(
             error=drift,
             _lines=(*lines, "", *losses.lines(options.precision)),
