@@ -13,6 +13,7 @@ from onnxc.ir.symbolic.dims import Shape, Size, Symbol
 from onnxc.ir.values import Origin, Value
 
 THREADS = Symbol("threads", "the number of threads", low=1, high=256)
+CYCLES_PER_THREAD = 5_000  # less is done before another core's cache has the data
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,11 @@ class Kernel:
     At run time it gets one array of words: the buffers, the scratch buffers of thread 0, the
     sizes, and the distance in bytes from one thread's scratch to the next one's.
 
-    On a device, a node may need `earlier` kernels to run before its last one. `needs`
+    It gets a thread for every `CYCLES_PER_THREAD` of its `cycles`, which are a guess. `needs`
     say which of its target's shared routines it calls, and `plans` how its products were planned.
+
+    A node may need `earlier` kernels to run before its last one. On a CPU they hand it `partials`,
+    which are buffers that the graph does not have. On a device they share its scratch.
     """
 
     function: Function
@@ -58,6 +62,7 @@ class Kernel:
     needs: tuple[Hashable, ...]
     plans: tuple[str, ...]
     earlier: tuple[Kernel, ...] = ()
+    partials: tuple[Value, ...] = ()
 
     @property
     def stages(self) -> tuple[Kernel, ...]:

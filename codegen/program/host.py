@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxc.codegen.kernels.kernel import THREADS, Kernel, Schedule
+from onnxc.codegen.kernels.kernel import CYCLES_PER_THREAD, THREADS, Kernel, Schedule
 from onnxc.codegen.program.assembler import SIZE_FUNCTIONS, Assembler
 from onnxc.codegen.program.python_steps import call_step, without_final_steps
 from onnxc.codegen.program.weights import Weights
@@ -19,7 +19,7 @@ from onnxc.ir.values import Value
 from onnxc.runtime.abi import ENTRY, Call, Status
 from onnxc.runtime.python_steps.steps import PythonStep
 
-_WORTH_SHARING = 10_000  # cycles; less is done before another core's cache has the data
+_UNREPORTED = -1  # the step of a kernel that is not its node's last
 
 _SUPPORT = f"""
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
@@ -31,21 +31,28 @@ define internal ptr @service(ptr %call, i64 %offset) alwaysinline {{
   ret ptr %service
 }}
 
-; Run a kernel. Return whether to stop, and why in the status.
+; Run a kernel, on as many threads as its cycles are worth. Return whether to stop, with a status.
 define internal i1 @launch(ptr %call, ptr %status, ptr %kernel, ptr %arguments,
                            i64 %tasks, i64 %cycles, i64 %step, i32 %failures) {{
 entry:
   %has_tasks = icmp sgt i64 %tasks, 0
   br i1 %has_tasks, label %weigh, label %finished
 weigh:
-  %is_short = icmp slt i64 %cycles, {_WORTH_SHARING}
+  %worth = sdiv i64 %cycles, {CYCLES_PER_THREAD}
+  %is_short = icmp slt i64 %worth, 2
   br i1 %is_short, label %alone, label %together
 alone:
   %own = call i32 %kernel(ptr %arguments, i64 0, i64 %tasks, i64 0)
   br label %ran
 together:
   %parallel_for = call ptr @service(ptr %call, i64 {Call.parallel_for.offset})
+  %threads.at = getelementptr i8, ptr %call, i64 {Call.threads.offset}
+  %allowed = load i64, ptr %threads.at
+  %is_small = icmp slt i64 %worth, %allowed
+  %threads = select i1 %is_small, i64 %worth, i64 %allowed
+  store i64 %threads, ptr %threads.at
   %shared = call i32 %parallel_for(ptr %call, ptr %kernel, ptr %arguments, i64 %tasks)
+  store i64 %allowed, ptr %threads.at
   br label %ran
 ran:
   %fault = phi i32 [%own, %alone], [%shared, %together]
@@ -66,7 +73,9 @@ define internal i1 @report(ptr %call, i64 %step, ptr %arguments) {{
 entry:
   %observe = call ptr @service(ptr %call, i64 {Call.observe.offset})
   %is_observed = icmp ne ptr %observe, null
-  br i1 %is_observed, label %report, label %done
+  %is_step = icmp ne i64 %step, {_UNREPORTED}
+  %is_due = and i1 %is_observed, %is_step
+  br i1 %is_due, label %report, label %done
 report:
   %answer = call i32 %observe(ptr %call, i64 %step, ptr %arguments)
   %stop = icmp ne i32 %answer, 0
@@ -131,8 +140,12 @@ class HostProgram:
         ]
         self.source = "\n".join(lines)
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [stage for step in self.steps for stage in step.kernel.stages]
+
     def _declarations(self) -> list[str]:
-        symbols = dict.fromkeys(step.kernel.function.symbol for step in self.steps)
+        symbols = dict.fromkeys(kernel.function.symbol for kernel in self.kernels)
         return [f"declare i32 @{symbol}(ptr, i64, i64, i64)" for symbol in symbols]
 
     def _new_slots(self, count: int = 1) -> int:
@@ -271,6 +284,15 @@ class HostProgram:
 
     def _launch(self, node: Node, kernel: Kernel) -> None:
         code = self._code
+        for buffer in kernel.partials:
+            code.known[buffer] = self._reserve(self._new_slots(), code.size(buffer.nbytes))
+        for stage in kernel.earlier:
+            self._launch_stage(stage, _UNREPORTED)
+        self._launch_stage(kernel, len(self.steps))
+        self.steps.append(Step(node, kernel))
+
+    def _launch_stage(self, kernel: Kernel, step: int) -> None:
+        code = self._code
         arguments = [f"ptr {self._address(buffer)}" for buffer in kernel.buffers]
         starts: list[Size] = [0]
         for buffer in kernel.scratch:
@@ -283,10 +305,9 @@ class HostProgram:
         failed = code.value(
             f"call i1 @launch(ptr %call, ptr %status, ptr @{kernel.function.symbol},"
             f" ptr %arguments, i64 {code.size(kernel.tasks)}, i64 {code.size(kernel.cycles)},"
-            f" i64 {len(self.steps)}, i32 {len(self.failures)})"
+            f" i64 {step}, i32 {len(self.failures)})"
         )
         code.leave_if(failed, "FAILED")
-        self.steps.append(Step(node, kernel))
         self._add_faults(kernel)
 
     def _pass(self, arguments: Sequence[str]) -> None:

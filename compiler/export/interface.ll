@@ -39,6 +39,8 @@ allocate:
 fill:
   call void @watch_forks()
   %count = call i64 @thread_count(i32 %threads)
+  %usual = call i64 @thread_count(i32 0)
+  %cores = call i64 @llvm.umax.i64(i64 %count, i64 %usual)
   %weights.at = getelementptr %Context, ptr %context, i32 0, i32 1
   %draws = getelementptr %Context, ptr %context, i32 0, i32 2
   %slots = getelementptr %Context, ptr %context, i32 0, i32 9
@@ -47,6 +49,7 @@ fill:
   %reserve.at = getelementptr i8, ptr %context, i64 $reserve_offset
   %parallel_for.at = getelementptr i8, ptr %context, i64 $parallel_for_offset
   %draws.at = getelementptr i8, ptr %context, i64 $draws_offset
+  %cores.at = getelementptr i8, ptr %context, i64 $cores_offset
   store ptr %weights, ptr %weights.at
   store i64 $version, ptr %context
   store i64 %count, ptr %threads.at
@@ -54,6 +57,7 @@ fill:
   store ptr @onnxc_reserve, ptr %reserve.at
   store ptr @onnxc_parallel_for, ptr %parallel_for.at
   store ptr %draws, ptr %draws.at
+  store i64 %cores, ptr %cores.at
   ret ptr %context
 unmap:
   call void @unmap_file(ptr %weights, i64 $file_size)
@@ -83,7 +87,7 @@ point:
   br i1 %more, label %point, label %run
 run:
   %code = load volatile ptr, ptr @model_entry ; the optimizer must not look into the bytes
-  %status = call i32 %code(ptr %context, ptr %weights, ptr %inputs, ptr %outputs)
+  %status = call i32 @onnxc_call(ptr %code, ptr %context, ptr %weights, ptr %inputs, ptr %outputs)
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %collect, label %explain
 collect:

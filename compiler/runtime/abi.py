@@ -29,6 +29,7 @@ class Call(ctypes.Structure):
 
     _fields_ = (
         ("version", ctypes.c_int64),
+        # The most that `parallel_for` uses. The code lowers it while a small kernel runs.
         ("threads", ctypes.c_int64),
         # The numbers for the {0} and {1} in a failure's message.
         ("details", ctypes.c_int64 * 2),
@@ -50,6 +51,8 @@ class Call(ctypes.Structure):
         ("device", ctypes.c_void_p),
         # i64 *: how many seeded random draws all the calls of this model have made.
         ("draws", ctypes.c_void_p),
+        # For the pool: the most threads that all running calls keep busy together.
+        ("cores", ctypes.c_int64),
     )
 
 

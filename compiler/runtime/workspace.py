@@ -65,6 +65,7 @@ class Workspace:
         self.call = abi.Call(
             abi.SERVICES_VERSION, threads, state=slots, draws=addressof(draws), **services
         )
+        self.call.cores = max(threads, system.default_threads())
         _Binding.from_buffer(self._memory).__init__(  # type: ignore[misc]
             addressof(self.call),
             library[abi.ENTRY],

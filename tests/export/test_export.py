@@ -155,10 +155,10 @@ def test_mingw_links_two_models_that_import_from_the_system(tmp_path):
 
 
 # Each has a page in Apple's manual, apart from `__error`, which its errno.h declares.
-LIBSYSTEM = """__error bzero calloc close free getentropy lseek malloc memcmp memcpy memmove memset
-    mmap munmap open pthread_atfork pthread_cond_init pthread_cond_signal pthread_cond_wait
-    pthread_create pthread_detach pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock
-    sched_yield sin snprintf sysconf"""
+LIBSYSTEM = """__error bzero calloc close free getentropy gettimeofday lseek malloc memcmp memcpy
+    memmove memset mmap munmap open pthread_atfork pthread_cond_init pthread_cond_signal
+    pthread_cond_wait pthread_create pthread_detach pthread_mutex_init pthread_mutex_lock
+    pthread_mutex_unlock sched_yield sin snprintf sysconf"""
 
 
 def mach_o_symbols(code):

@@ -79,7 +79,7 @@ def _system_function(name: str) -> int:
 def services_source(triple: str, *parts: str) -> str:
     """Return the LLVM IR of the services that need no Python, and of any other parts."""
     threads = "systems/windows" if system_of(triple) == "windows" else "systems/posix"
-    names = threads, "job", "pool", "slots", "halves", *parts
+    names = threads, "job", "callers", "pool", "slots", "halves", *parts
     files = (Path(__file__).parent / f"{name}.ll" for name in names)
     return "\n".join([*(file.read_text("utf-8") for file in files), _relax(family_of(triple))])
 

@@ -3,6 +3,9 @@
 ; The caller takes a job's first seat, and invites an idle worker to each of the others, in order,
 ; so that a thread meets the same data from one kernel to the next. If too few are idle, the job
 ; goes on a list, where workers find it once they are free. A caller waits only for those who came.
+;
+; Callers and workers together are no more than the cores. The `room` that the callers leave goes
+; to the workers with the lowest numbers, and the others fall asleep.
 
 %Worker = type { ptr, i32, [116 x i8], [128 x i8] } ; invitation, asleep, -, monitor
 
@@ -10,6 +13,7 @@
 @workers = internal global [255 x %Worker] zeroinitializer, align 128
 @started = internal global i64 0, align 128
 @open_jobs = internal global ptr null, align 128
+@room_for_volunteers = internal global i64 0 ; as the caller that last listed a job saw it
 @list_is_locked = internal global i32 0, align 128
 
 declare ptr @memset(ptr, i32, i64)
@@ -20,7 +24,14 @@ entry:
   %threads.at = getelementptr i64, ptr %call, i64 1
   %allowed = load i64, ptr %threads.at
   %useful = call i64 @llvm.smin.i64(i64 %allowed, i64 %tasks)
-  %threads = call i64 @llvm.smin.i64(i64 %useful, i64 256)
+  %wants_help = icmp sgt i64 %useful, 1
+  br i1 %wants_help, label %weigh, label %alone
+weigh:
+  %callers = call i64 @count_callers()
+  %cores = call i64 @count_cores(ptr %call, i64 %allowed)
+  %room = sub i64 %cores, %callers
+  %possible = add i64 %room, 1
+  %threads = call i64 @llvm.smin.i64(i64 %useful, i64 %possible)
   %is_parallel = icmp sgt i64 %threads, 1
   br i1 %is_parallel, label %together, label %alone
 alone:
@@ -34,15 +45,15 @@ together:
   store ptr %arguments, ptr %arguments.at
   store i32 0, ptr %status.at
   call void @deal(ptr %job, i64 %tasks, ptr %seats, i64 %threads)
-  call void @start_workers(i64 %threads)
-  %filled = call i64 @invite(ptr %seats, i64 %threads)
+  call void @start_workers(i64 %threads, i64 %callers, i64 %room)
+  %filled = call i64 @invite(ptr %seats, i64 %threads, i64 %room)
   %is_full = icmp eq i64 %filled, %threads
   br i1 %is_full, label %full, label %open
 full:
   call void @work(ptr %seats)
   br label %finish
 open:
-  call void @list(ptr %job, i64 %filled, i64 %threads)
+  call void @list(ptr %job, i64 %filled, i64 %threads, i64 %room)
   call void @work(ptr %seats)
   call void @lock_list()
   call void @unlist(ptr %job)
@@ -61,19 +72,32 @@ define weak void @onnxc_forget_workers() {
   store i64 0, ptr @started
   store ptr null, ptr @open_jobs
   store i32 0, ptr @list_is_locked
+  call void @forget_callers()
   ret void
 }
 
 ; --- The caller's side ---
 
+define internal i64 @count_cores(ptr %call, i64 %threads) {
+  %cores.at = getelementptr i64, ptr %call, i64 12
+  %stated = load i64, ptr %cores.at
+  %enough = call i64 @llvm.smax.i64(i64 %stated, i64 %threads)
+  %cores = call i64 @llvm.smin.i64(i64 %enough, i64 256)
+  ret i64 %cores
+}
+
+; Have enough workers for each caller to get this many threads, as far as there is room.
 ; A worker whose thread cannot be made never comes, and the others take its range.
-define internal void @start_workers(i64 %threads) {
+define internal void @start_workers(i64 %threads, i64 %callers, i64 %room) {
 entry:
+  %helpers = sub i64 %threads, 1
+  %wanted = mul i64 %helpers, %callers
+  %needed = call i64 @llvm.smin.i64(i64 %wanted, i64 %room)
   br label %test
 test:
   %count = load atomic i64, ptr @started monotonic, align 8
   %next = add i64 %count, 1
-  %is_needed = icmp ult i64 %next, %threads
+  %is_needed = icmp ult i64 %count, %needed
   br i1 %is_needed, label %claim, label %done
 claim:
   %outcome = cmpxchg ptr @started, i64 %count, i64 %next monotonic monotonic
@@ -88,9 +112,10 @@ done:
 }
 
 ; Offer the seats to idle workers, and return how many are filled, counting the caller's.
-define internal i64 @invite(ptr %seats, i64 %threads) {
+define internal i64 @invite(ptr %seats, i64 %threads, i64 %room) {
 entry:
-  %count = load atomic i64, ptr @started monotonic, align 8
+  %existing = load atomic i64, ptr @started monotonic, align 8
+  %count = call i64 @llvm.smin.i64(i64 %existing, i64 %room)
   br label %test
 test:
   %number = phi i64 [ 0, %entry ], [ %next, %offer ], [ %next, %taken ]
@@ -222,7 +247,7 @@ done:
   ret ptr %link
 }
 
-define internal void @list(ptr %job, i64 %filled, i64 %threads) {
+define internal void @list(ptr %job, i64 %filled, i64 %threads, i64 %room) {
   %helpers.at = getelementptr %Job, ptr %job, i32 0, i32 8
   %filled.at = getelementptr %Job, ptr %job, i32 0, i32 9
   %next.at = getelementptr %Job, ptr %job, i32 0, i32 10
@@ -231,6 +256,7 @@ define internal void @list(ptr %job, i64 %filled, i64 %threads) {
   store i64 %filled, ptr %filled.at
   store ptr null, ptr %next.at
   call void @lock_list()
+  store atomic i64 %room, ptr @room_for_volunteers monotonic, align 8
   %last = call ptr @link_to(ptr null)
   store atomic ptr %job, ptr %last monotonic, align 8
   call void @unlock_list()
@@ -296,8 +322,12 @@ poll:
                    [ %spun, %spin ]
   %invitation = load atomic ptr, ptr %worker monotonic, align 8
   %open_job = load atomic ptr, ptr @open_jobs monotonic, align 8
+  %room = load atomic i64, ptr @room_for_volunteers monotonic, align 8
+  %first_unwanted = getelementptr %Worker, ptr @workers, i64 %room
   %is_invited = icmp ne ptr %invitation, null
-  %is_wanted = icmp ne ptr %open_job, null
+  %is_open = icmp ne ptr %open_job, null
+  %has_room = icmp ult ptr %worker, %first_unwanted
+  %is_wanted = and i1 %is_open, %has_room
   %has_work = or i1 %is_invited, %is_wanted
   br i1 %has_work, label %accept, label %spin
 accept:

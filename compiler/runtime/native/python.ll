@@ -49,7 +49,7 @@ run:
   %outputs = getelementptr %Tensor, ptr %inputs, i64 %count
   %thread = call ptr @PyEval_SaveThread()
   store ptr %thread, ptr %thread.at
-  %status = call i32 %code(ptr %call, ptr %weights, ptr %inputs, ptr %outputs)
+  %status = call i32 @onnxc_call(ptr %code, ptr %call, ptr %weights, ptr %inputs, ptr %outputs)
   call void @PyEval_RestoreThread(ptr %thread)
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %collect, label %failed

@@ -1,5 +1,6 @@
 """Large kernels have a task for every thread, whichever axis the work lies along."""
 
+import ctypes
 import mmap
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from onnxc.codegen.kernels.kernel import THREADS
 from onnxc.driver.options import Options
 from onnxc.driver.pipeline import build
 from onnxc.ir.symbolic import dims
+from onnxc.runtime import abi
+from onnxc.runtime.executable import Executable
 from onnxc.runtime.model import Model
+from onnxc.runtime.native import linking
 
 from support.models import assert_same, floats, parse, reference
 from sweep import CASES
@@ -40,6 +44,24 @@ def test_many_threads(name):
         heaviest = max(kernels, key=lambda kernel: evaluated(kernel.cycles))
         assert evaluated(heaviest.tasks) >= min(threads, 32)
         assert_same(Model(built.artifact, threads).run(None, feed), expected)
+
+
+def test_a_kernel_gets_threads_in_proportion_to_its_work():
+    words = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
+    service = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(abi.Call), *words)
+    pool, asked, calls = service(linking.service("parallel_for")), [], []
+    spy = service(lambda call, *job: asked.append(call.contents.threads) or pool(call, *job))
+
+    def hook(workspace):
+        calls.append(workspace.call)
+        workspace.call.parallel_for = linking.address_of(spy)
+
+    source = parse("(float[n] x) => (float[n] y) { y = Tanh(x) }")
+    model = Model(Executable(build(source, Options()).artifact, 64, [hook]))
+    for length in 100, 1 << 15, 1 << 16, 1 << 22:
+        assert_same([model(floats(length))], reference(source, {"x": floats(length)}))
+    few, twice, most = asked
+    assert 2 <= few <= 16 and twice in (2 * few, 2 * few + 1) and most == calls[0].threads == 64
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")

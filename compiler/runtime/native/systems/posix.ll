@@ -10,6 +10,7 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i64 @time(ptr)
+declare i32 @gettimeofday(ptr, ptr)
 
 ; Start a thread that nobody will join, if the system allows one.
 define internal void @start_thread(ptr %function, ptr %argument) {
@@ -62,5 +63,17 @@ define internal void @monitor_notify(ptr %monitor) {
 
 define internal i64 @seconds() {
   %now = call i64 @time(ptr null)
+  ret i64 %now
+}
+
+define internal i64 @microseconds() {
+  %time = alloca [2 x i64]
+  call i32 @gettimeofday(ptr %time, ptr null)
+  %fraction.at = getelementptr i64, ptr %time, i64 1
+  %seconds = load i64, ptr %time
+  %narrow = load i32, ptr %fraction.at ; on macOS, that is all of it
+  %fraction = zext i32 %narrow to i64
+  %whole = mul i64 %seconds, 1000000
+  %now = add i64 %whole, %fraction
   ret i64 %now
 }

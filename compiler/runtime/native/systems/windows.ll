@@ -3,6 +3,7 @@
 declare i32 @CloseHandle(ptr)
 declare ptr @CreateThread(ptr, i64, ptr, ptr, i32, ptr)
 declare i64 @GetTickCount64()
+declare void @GetSystemTimePreciseAsFileTime(ptr)
 declare i32 @SwitchToThread()
 declare void @InitializeSRWLock(ptr)
 declare void @AcquireSRWLockExclusive(ptr)
@@ -61,6 +62,14 @@ define internal void @monitor_notify(ptr %monitor) {
 define internal i64 @seconds() {
   %milliseconds = call i64 @GetTickCount64()
   %now = udiv i64 %milliseconds, 1000
+  ret i64 %now
+}
+
+define internal i64 @microseconds() {
+  %time = alloca i64
+  call void @GetSystemTimePreciseAsFileTime(ptr %time)
+  %tenths = load i64, ptr %time
+  %now = udiv i64 %tenths, 10
   ret i64 %now
 }
 
