@@ -87,13 +87,15 @@ def reusing(schedule: Schedule) -> Schedule:
 
 def _renamed(kernel: Kernel, names: Mapping[Any, Any]) -> Kernel:
     sizes = Rewriter({old: new.dim for old, new in names.items() if isinstance(old, Symbol)})
-    scratch = {x: Value(x.dtype, sizes.shape(x.shape)) for k in kernel.stages for x in k.scratch}
+    own = (*kernel.partials, *(x for stage in kernel.stages for x in stage.scratch))
+    names = {**names, **{x: Value(x.dtype, sizes.shape(x.shape)) for x in own}}
 
     def renamed(stage: Kernel) -> Kernel:
         return replace(
             stage,
             buffers=tuple(names[buffer] for buffer in stage.buffers),
-            scratch=tuple(scratch[buffer] for buffer in stage.scratch),
+            scratch=tuple(names[buffer] for buffer in stage.scratch),
+            partials=tuple(names[buffer] for buffer in stage.partials),
             sizes=sizes.shape(stage.sizes),
             tasks=sizes.size(stage.tasks),
             cycles=sizes.size(stage.cycles),

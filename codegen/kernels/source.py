@@ -71,6 +71,12 @@ class Source:
         self._passed: dict[Size, _Passed] = {}
         self._faults: dict[Origin, int] = {}
 
+    def sibling(self, outputs: Sequence[Value] = ()) -> Source:
+        """Return the source of another kernel of this node, by default with the same outputs."""
+        other = Source(outputs, {}) if outputs else Source(self._outputs, self._overwrites)
+        other.flatten = self.flatten
+        return other
+
     def line(self, text: str) -> None:
         self._blocks[-1].lines.append(text)
 

@@ -1,6 +1,7 @@
 """The CPU target."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from onnxc.codegen.cache import Cache
@@ -35,13 +36,14 @@ class CpuTarget:
 
     def generate(self, graph: Graph, shapes: Sequence[Shape], start: Callable[[Job], None]) -> Code:
         def started(node: Node, overwrites: Mapping[Value, Value]) -> Kernel:
-            kernel = templates.shared(schedule(node, overwrites, self.machine))
-            start(job(kernel.function))
-            return kernel
+            stages = list(map(templates.shared, schedule(node, overwrites, self.machine).stages))
+            for stage in stages:
+                start(job(stage.function))
+            return replace(stages[-1], earlier=tuple(stages[:-1]))
 
         job, templates = partial(Job, self._compiler.kernel), Templates()
         program = HostProgram(graph, shapes, reusing(started))
-        kernels = [step.kernel for step in program.steps]
+        kernels = program.kernels
         microkernels = libraries(x for k in kernels for x in k.needs if isinstance(x, Variants))
         least = without_unused_extensions(self._arch, microkernels)
         jobs = [
