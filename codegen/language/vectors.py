@@ -142,9 +142,24 @@ class Vectors(ABC):
     def _to_half(self, x: Any) -> Any:
         """Return float32 as the bits of float16."""
 
-    @abstractmethod
-    def _to_integer(self, x: Any, kind: Any, is_unsigned: bool) -> Any:
-        """Convert floats. One that is out of range gives some integer, and never poison."""
+    def _to_signed(self, x: Any, source: DType, element: Any) -> Any:
+        """Convert floats. One that is out of range, or NaN, gives the lowest integer."""
+        limit = 2 ** (element.width - 1)
+        size = self._function("abs", source, x)
+        fits = self.builder.fcmp_ordered("<", size, self.constant(x.type.element, float(limit)))
+        whole = self.builder.fptosi(x, self.of(element))
+        return self.builder.select(fits, whole, self.constant(element, -limit))
+
+    def _to_integer(self, x: Any, source: DType, target: DType) -> Any:
+        """`scalar_ops.cast` defines what a float that is out of range gives."""
+        builder = self.builder
+        if target.name != "uint64":
+            wide = I32 if target.itemsize < 4 or target.name == "int32" else I64
+            return builder.trunc(self._to_signed(x, source, wide), self.of(element_type(target)))
+        half = self.constant(x.type.element, 2.0**63)
+        is_high = builder.fcmp_ordered(">=", x, half)
+        low = self._to_signed(builder.select(is_high, builder.fsub(x, half), x), source, I64)
+        return builder.select(is_high, builder.xor(low, self.constant(I64, -(2**63))), low)
 
     def _integer(self, op: str, signed: bool, *operands: Any) -> Any:
         builder, first, last = self.builder, operands[0], operands[-1]
@@ -215,9 +230,8 @@ class Vectors(ABC):
             return (builder.fpext if target == FLOAT64 else builder.fptrunc)(x, kind)
         if is_float(target):
             return (builder.sitofp if is_signed(source) else builder.uitofp)(x, kind)
-        if is_float(source):  # a narrow result wraps, as in C on these CPUs
-            wide = self.of(I32 if target.itemsize < 4 or target.name == "int32" else I64)
-            return builder.trunc(self._to_integer(x, wide, target.name == "uint64"), kind)
+        if is_float(source):
+            return self._to_integer(x, source, target)
         if x.type.element.width > kind.element.width:
             return builder.trunc(x, kind)
         return (builder.sext if is_signed(source) else builder.zext)(x, kind)

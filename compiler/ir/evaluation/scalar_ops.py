@@ -52,10 +52,31 @@ def _rounded_to_odd(x: Array) -> Array:
     return np.asarray(truncated | (nearest != wide), INT32).view(FLOAT32)
 
 
+def _to_signed(x: Array, dtype: DType) -> Array:
+    limit = 2.0 ** (8 * dtype.itemsize - 1)
+    fits = np.abs(x) < limit
+    return (x if fits.all() else np.where(fits, x, x.dtype.type(-limit))).astype(dtype)
+
+
+def _to_integer(x: Array, dtype: DType) -> Array:
+    """Return int32 or int64, whose low bits are the result."""
+    x = x.astype(FLOAT32) if x.dtype.itemsize < 4 else x
+    if dtype.name == "uint64":
+        is_high = x >= 2.0**63
+        low = _to_signed(np.where(is_high, x - x.dtype.type(2.0**63), x), INT64)
+        return np.where(is_high, low ^ np.iinfo(INT64).min, low)
+    is_short = dtype.name in ("int8", "uint8", "int16", "uint16", "int32")
+    return _to_signed(x, INT32 if is_short else INT64)
+
+
 def cast(x: Array, dtype: DType) -> Array:
-    """Convert as C does. A float outside an integer type's range gives an unspecified value."""
-    if is_float(x.dtype) and is_integer(dtype) and dtype.itemsize < 8:
-        x = x.astype(INT64)
+    """Convert as C does on x86, which is what ONNX Runtime's users have seen.
+
+    A float becomes an int32 or an int64, and then wraps to a narrower type. If it is NaN or beyond
+    that int32 or int64, it becomes their lowest.
+    """
+    if is_float(x.dtype) and is_integer(dtype):
+        x = _to_integer(x, dtype)
     elif x.dtype == FLOAT64 and dtype == FLOAT16:
         x = x.astype(FLOAT32)  # kernels round twice, as ONNX Runtime does
     elif is_float(dtype) and dtype.itemsize < 4 and dtype != FLOAT16 and x.dtype.itemsize >= 4:

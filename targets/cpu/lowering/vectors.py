@@ -13,6 +13,7 @@ from onnxc.ir.expr import Expr, parameter
 from onnxc.targets.cpu.arch import Arch
 from onnxc.targets.cpu.lowering.approximations import APPROXIMATIONS, LIMITS, MODERATE, moderate_exp
 
+_UNMASKED, _CURRENT_ROUNDING = I16(-1), I32(4)
 _INTRINSICS = {
     "abs": "fabs",
     "fma": "fmuladd",  # which is a multiply and an add where the CPU cannot fuse them
@@ -89,12 +90,17 @@ class CpuVectors(Vectors):
         return result
 
     def _scale_by_instruction(self, *operands: Any) -> Any:
-        parts = []
-        for start in range(0, self.lanes, 16):
-            x, power = (self.shuffle(v, v, range(start, start + 16)) for v in operands)
-            unmasked, current_rounding = ir.IntType(16)(-1), I32(4)
+        def scale(x: Any, power: Any) -> Any:
             name = "llvm.x86.avx512.mask.scalef.ps.512"
-            parts.append(self.call(name, x.type, x, power, x, unmasked, current_rounding))
+            return self.call(name, x.type, x, power, x, _UNMASKED, _CURRENT_ROUNDING)
+
+        return self._by_registers(16, scale, *operands)
+
+    def _by_registers(self, lanes: int, instruction: Callable[..., Any], *operands: Any) -> Any:
+        parts = [
+            instruction(*(self.shuffle(v, v, range(start, start + lanes)) for v in operands))
+            for start in range(0, self.lanes, lanes)
+        ]
         while len(parts) > 1:
             both = range(2 * parts[0].type.count)
             parts = [self.shuffle(a, b, both) for a, b in zip(parts[::2], parts[1::2])]
@@ -107,12 +113,21 @@ class CpuVectors(Vectors):
     def _to_half(self, x: Any) -> Any:
         return self.builder.bitcast(self.builder.fptrunc(x, self.of(ir.HalfType())), self.of(I16))
 
-    def _to_integer(self, x: Any, kind: Any, is_unsigned: bool) -> Any:
-        """Poison would let LLVM drop a bounds check."""
-        whole = (self.builder.fptoui if is_unsigned else self.builder.fptosi)(x, kind)
-        frozen = ir.Instruction(self.builder.block, kind, "freeze", [whole])
-        self.builder._insert(frozen)
-        return frozen
+    def _to_signed(self, x: Any, source: DType, element: Any) -> Any:
+        """x86's own instruction gives the lowest integer for what is out of range."""
+        lanes = 16 if "avx512f" in self.arch.features and self.lanes >= 16 else 8
+        is_whole = self.lanes >= lanes and self.lanes.bit_count() == 1
+        if (source, element) != (FLOAT32, I32) or "avx" not in self.arch.features or not is_whole:
+            return super()._to_signed(x, source, element)
+        kind = ir.VectorType(I32, lanes)
+
+        def convert(part: Any) -> Any:
+            if lanes == 8:
+                return self.call("llvm.x86.avx.cvtt.ps2dq.256", kind, part)
+            name = "llvm.x86.avx512.mask.cvttps2dq.512"
+            return self.call(name, kind, part, kind(None), _UNMASKED, _CURRENT_ROUNDING)
+
+        return self._by_registers(lanes, convert, x)
 
 
 @cache

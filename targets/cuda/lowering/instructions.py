@@ -54,6 +54,3 @@ class ThreadVectors(Vectors):
 
     def _to_half(self, x: Any) -> Any:
         return self._each("onnxc.narrow_to_half", I16, x)
-
-    def _to_integer(self, x: Any, kind: Any, is_unsigned: bool) -> Any:
-        return (self.builder.fptoui if is_unsigned else self.builder.fptosi)(x, kind)  # saturates
