@@ -32,16 +32,18 @@ class _Prepared(BackendRep):
         return self._outputs(*outputs) if isinstance(outputs, tuple) else self._outputs(outputs)
 
 
-def _target(device: str) -> str:
-    if (target := _TARGETS.get(device.partition(":")[0])) is None:
+def _placement(device: str) -> dict[str, Any]:
+    """Return the options of `compile` for a device such as "CUDA:1"."""
+    kind, _, number = device.partition(":")
+    if kind not in _TARGETS or not (number or "0").isdecimal():
         raise TargetError(f"unknown device {device!r}: choose {' or '.join(_TARGETS)}")
-    return target
+    return {"target": _TARGETS[kind], "device": int(number or 0) if kind == "CUDA" else 0}
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
     """Compile a model. The options are those of `onnxc.compile`."""
     known = {name: value for name, value in options.items() if name not in _TOLERANCES}
-    return _Prepared(pipeline.compile(model, _target(device), **known))
+    return _Prepared(pipeline.compile(model, **_placement(device), **known))
 
 
 def run_model(

@@ -7,20 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from onnxc.runtime.cuda.dlpack import TYPES
 from onnxc.runtime.tensors import Array, dtype_named
 
 HOST = 1, 0  # DLPack's device type and number
 
 _UNSIGNED = 1
 # DLPack's codes for the types that NumPy cannot exchange. They pass through it as unsigned.
-_NARROW_CODES = {
-    "bfloat16": 4,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
+_NARROW_CODES = {name: code for name, (code, _) in TYPES.items() if not hasattr(np, name)}
 _CODE_OFFSET = 20  # in a DLTensor, after the address, the device and the rank
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxc.errors import InputError, TargetError
 from onnxc.runtime.cuda.device import CUDA
-from onnxc.runtime.cuda.driver import Driver, present_capability
+from onnxc.runtime.cuda.driver import Driver, has_driver
 
 CPU = "CPUExecutionProvider"
 TARGETS = {"CUDAExecutionProvider": CUDA, CPU: "cpu"}
@@ -15,7 +15,8 @@ Provider = str | tuple[str, Settings | None]
 
 
 def get_available_providers() -> list[str]:
-    return [name for name in TARGETS if name == CPU or present_capability()]
+    """Looking for a GPU would initialize CUDA, which forked workers could then not use."""
+    return [name for name in TARGETS if name == CPU or has_driver()]
 
 
 def get_device() -> str:
@@ -55,10 +56,19 @@ def usable_device(name: str, settings: Settings) -> int:
         raise TargetError(f"onnxc only has {' and '.join(TARGETS)}")
     if TARGETS[name] != CUDA:
         return 0
-    if not (device := str(settings.get("device_id", 0))).isdecimal():
-        raise InputError(f"device_id must be a GPU's number, from 0, got {device!r}")
-    Driver(int(device))  # which says why, if there is no such GPU to use
-    return int(device)
+    Driver(device := _number(settings, "device_id"))  # which says why, if that GPU is not usable
+    return device
+
+
+def callers_stream(name: str, settings: Settings) -> int | None:
+    """Return the stream whose work a run must follow, if the settings name one."""
+    return _number(settings, "user_compute_stream") or None if TARGETS[name] == CUDA else None
+
+
+def _number(settings: Settings, key: str) -> int:
+    if not (text := str(settings.get(key, 0))).isdecimal():
+        raise InputError(f"{key} must be a number, from 0, got {text!r}")
+    return int(text)
 
 
 def settings_in_use(name: str, device: int) -> dict[str, str]:

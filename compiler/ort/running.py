@@ -7,26 +7,40 @@ from functools import cached_property
 from typing import Any
 
 from onnxc.errors import Error
+from onnxc.ort import gpus
 from onnxc.ort.exceptions import from_running
 from onnxc.ort.options import RunOptions
 from onnxc.ort.stopping import require_running, stop_hook, stopped_by
 from onnxc.ort.tracing import Trace
+from onnxc.ort.values import OrtValue
+from onnxc.runtime.cuda.device import CUDA
+from onnxc.runtime.cuda.workspace import placing_outputs
 from onnxc.runtime.executable import Executable
 from onnxc.runtime.model import Model
 from onnxc.tools.observing import StepHook
 
 
 class Runner:
-    """`inputs` and `outputs` describe the model's, by name."""
+    """`inputs` and `outputs` describe the model's, by name.
 
-    def __init__(self, model: Model, trace: Trace | None = None) -> None:
-        self.model, self.trace = model, trace
+    It takes tensors that are on `gpu` as they are, after the work so far on the caller's `stream`.
+    """
+
+    def __init__(self, model: Model, trace: Trace | None = None, stream: int | None = None) -> None:
+        self.model, self.trace, self._stream = model, trace, stream
         self.inputs = {x.name: x for x in model._inputs}
         self.outputs = {x.name: x for x in model.outputs}
+        self.gpu: int | None = None
+        if isinstance(engine := model._engine, Executable) and engine.artifact.target == CUDA:
+            self.gpu = engine.device
 
     def run(
         self, names: Iterable[str] | None, feed: Mapping[str, Any], options: RunOptions | None
     ) -> list[Any]:
+        if self.gpu is not None and isinstance(feed, Mapping):
+            values = {k: x._contents for k, x in feed.items() if isinstance(x, OrtValue)}
+            if values:
+                return self.run_values(names, {**feed, **values}, options, on_device=False)
         try:
             if options is None and self.trace is None:
                 return self.model.run(names, feed)
@@ -34,13 +48,29 @@ class Runner:
         except (Error, MemoryError) as error:
             raise from_running(error) from error.__cause__
 
+    def run_values(
+        self,
+        names: Iterable[str] | None,
+        feed: Mapping[str, Any],
+        options: RunOptions | None,
+        on_device: bool,
+    ) -> list[Any]:
+        """The tensors may be anywhere. With `on_device`, the outputs may stay on the GPU."""
+        if self._stream and self.gpu is not None:
+            gpus.synchronize(self.gpu, self._stream)
+        feed = {
+            k: x if gpus.gpu_of(x) == self.gpu else gpus.moved(x, None) for k, x in feed.items()
+        }
+        with placing_outputs(on_device and self.gpu is not None):
+            return self.run(names, feed, options)
+
     def end_profiling(self) -> str:
         trace, self.trace = self.trace, None
         vars(self).pop("_observed", None)
         return trace.write() if trace else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A profile stays in its own process."""
+        """A profile and a stream stay in their own process."""
         return Runner, (self.model,)
 
     def _run_watched(

@@ -96,7 +96,7 @@ class InferenceSession:
                 provider, device, model, facts = open_model(source, options, wanted)
         except Error as error:
             raise from_loading(error) from error.__cause__
-        self._sess = Runner(model, trace)
+        self._sess = Runner(model, trace, known.callers_stream(provider, wanted.get(provider, {})))
         self._providers = list(known.requested([provider]))
         self._provider_options = {
             name: known.settings_in_use(name, device) for name in self._providers
@@ -154,7 +154,7 @@ class InferenceSession:
     ) -> list[OrtValue]:
         names = list(output_names or self._sess.outputs)
         feed = {name: value._contents for name, value in input_dict_ort_values.items()}
-        outputs = self._sess.run(names, feed, run_options)
+        outputs = self._sess.run_values(names, feed, run_options, on_device=False)
         return [OrtValue(x, self._sess.outputs[name]) for name, x in zip(names, outputs)]
 
     def io_binding(self) -> IOBinding:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.cuda.device import Stream
 from onnxc.runtime.cuda.workspace import DeviceWorkspace
@@ -55,11 +57,10 @@ class KernelHook:
         if self._stream is None:
             yield memoryview((ctypes.c_byte * size).from_address(address))
             return
-        copy = (ctypes.c_byte * size)()
-        self._stream.download(ctypes.addressof(copy), address, size)
+        self._stream.download(copy := np.empty(size, np.uint8), address)
         self._stream.synchronize()
-        yield memoryview(copy)
-        self._stream.upload(address, ctypes.addressof(copy), size)
+        yield copy.data
+        self._stream.upload(address, copy)
         self._stream.synchronize()
 
 

@@ -7,6 +7,7 @@ import onnx
 
 from support import planting
 from support.gpus import HAS_GPU, TARGET, needs_cuda
+from support.mock_models import artifact, mocked, needs_mock
 from support.models import parse
 
 pytestmark = needs_cuda
@@ -23,6 +24,15 @@ def test_debug_shows_the_kernels_even_without_a_gpu(cli):
     assert cli("debug model.onnx --target cuda -o report.html").status == 0
     page = Path("report.html").read_text()
     assert "thread_index" in page and ("kernels were not run" in page) != HAS_GPU
+
+
+@needs_mock
+def test_device_chooses_the_gpu(cli):
+    artifact("layers").save("gpu.onnxc")
+    with mocked("layers", gpu=2) as (driver, _):
+        assert cli("run gpu.onnxc --device 2").status == 0 and driver.launches
+        assert "there is no GPU 3" in cli("run gpu.onnxc --device 3").err
+    assert "chooses a GPU" in cli("run model.onnx --device 1").err
 
 
 def test_profile_times_each_step(cli):

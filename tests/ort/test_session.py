@@ -208,8 +208,8 @@ def test_io_binding(session, expected):
     binding.bind_cpu_input("x", X[:2])
     with pytest.raises(ort.InputError, match=r"output 'y' is float32\[3, 4\].*float32\[2, 4\]"):
         session.run_with_iobinding(binding)
-    with pytest.raises(ort.UnsupportedError, match="cuda memory"):
-        binding.bind_input("x", "cuda", 0, np.float32, X.shape, 4096)
+    with pytest.raises(ort.UnsupportedError, match="dml memory"):
+        binding.bind_input("x", "dml", 0, np.float32, X.shape, 4096)
 
 
 def test_profiling(tmp_path, session, expected):
@@ -282,8 +282,8 @@ def test_what_would_change_results_is_refused(session, tmp_path, monkeypatch):
             options.add_session_config_entry(key, "1")
     with pytest.raises(ort.UnsupportedError, match="LoRA"):
         ort.RunOptions().add_active_adapter(object())
-    with pytest.raises(ort.UnsupportedError, match="cuda memory"):
-        session.io_binding().bind_output("y", "cuda")
+    with pytest.raises(ort.UnsupportedError, match="cann memory"):
+        session.io_binding().bind_output("y", "cann")
     with pytest.raises(ort.UnsupportedError, match="stores int4 unlike ONNX Runtime"):
         session.io_binding().bind_input("x", "cpu", 0, onnx.TensorProto.INT4, [8], X.ctypes.data)
 

@@ -9,7 +9,8 @@ import onnxc
 from onnxc.runtime.artifact import FORMAT_VERSION
 from onnxc.runtime.native import system
 
-from support.models import assert_same
+from support.models import assert_same, floats
+from support.ptx import interpreting
 
 
 @pytest.mark.skipif(
@@ -34,3 +35,17 @@ def test_every_format_still_runs(version):
     session = onnxc.InferenceSession(path)
     assert session.get_modelmeta().producer_name == "freeze"
     assert_same(session.run(["rows", "history"], feed), expected)
+
+
+@pytest.mark.skipif(system.host_platform() != "x86_64-linux", reason="needs Linux on x86-64")
+def test_an_old_artifact_for_cuda_still_runs():
+    """It has a Scan, a Gather and a NonZero, so that it allocates, launches, copies and reads."""
+    model = onnxc.load(Path(__file__).with_name("frozen") / "format-1-cuda.onnxc")
+    x, at = floats(5, 3), np.array([4, 0, 2])
+    with interpreting():
+        rows, places = model(x, at)
+        assert_same(
+            [rows, places], [-(x.cumsum(0) + np.float32([1, 2, 3]))[at], np.array([[0, 2]])]
+        )
+        with pytest.raises(onnxc.InputError, match="Gather node 'pick'"):
+            model(x, at + 1)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxc.runtime.native import system
 from onnxc.runtime.tensors import Array, TensorInfo
+
+Shape = tuple[int, ...]
 
 _GRAIN = 64  # attention reads whole blocks of so many keys
 _LEAST_SPARE = 256
@@ -30,31 +32,31 @@ class CacheLayout:
     lanes: int
     lane_axis: int | None
 
-    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
+    def shape(self, batch: int, capacity: int) -> Shape:
         sizes = (x if isinstance(x, int) else capacity // self.lanes for x in self.info.shape[1:])
         return batch, *sizes
 
-    def copy(self, target: Array, source: Array, rows: range, shift: int) -> None:
-        """Copy some rows of one sequence to another, `shift` rows further on."""
-        to, own = self._by_rows(target), self._by_rows(source)
-        if shift:
-            tokens = np.arange(rows.start, rows.stop)
-            to[divmod(tokens + shift, self.lanes)] = own[divmod(tokens, self.lanes)]
-        else:
-            steps = -(-rows.stop // self.lanes)
-            to[:steps] = own[:steps]
+    def boxes(self, rows: range, shift: int = 0) -> Iterator[tuple[Shape, Shape, Shape]]:
+        """Yield the boxes that move some rows of a sequence `shift` rows on, in whole steps.
 
-    def reorder(self, cache: Array, parents: Sequence[int], rows: int) -> None:
-        """Give each sequence the first rows of its parent."""
-        changed = [n for n, parent in enumerate(parents) if n != parent]
-        used = cache[(slice(None),) * self.axis + (slice(-(-rows // self.lanes)),)]
-        used[changed] = used[[parents[n] for n in changed]]
+        Each is its corner in the target, its corner in the source, and its extent.
+        """
+        steps, lanes = divmod(shift, self.lanes)
+        staying = self.lanes - lanes  # the other lanes wrap around to the next step
+        for ahead, to, at, count in (steps, lanes, 0, staying), (steps + 1, 0, staying, lanes):
+            first, end = max(rows.start // self.lanes, -ahead), -(-rows.stop // self.lanes)
+            if count and first < end:
+                corner, whole = (0,) * (len(self.info.shape) - 1), self.shape(1, 0)[1:]
+                yield (
+                    self._with(corner, first + ahead, to),
+                    self._with(corner, first, at),
+                    self._with(whole, end - first, count),
+                )
 
-    def _by_rows(self, sequence: Array) -> Array:
-        """Return a view as [step, lane, ...]."""
-        if self.lane_axis is None:
-            return np.moveaxis(sequence, self.axis - 1, 0)[:, None]
-        return np.moveaxis(sequence, (self.axis - 1, self.lane_axis - 1), (0, 1))
+    def _with(self, sizes: Shape, step: int, lane: int) -> Shape:
+        """Set two of the axes that follow the batch."""
+        own = {self.axis: step, self.lane_axis: lane}
+        return tuple(own.get(axis, size) for axis, size in enumerate(sizes, 1))
 
 
 def empty_caches(layouts: Collection[CacheLayout], batch: int, capacity: int) -> Iterator[Array]:

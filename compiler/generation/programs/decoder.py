@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from onnxc.errors import InputError
 from onnxc.generation.programs import ports
-from onnxc.generation.programs.caches import CacheLayout, capacity_for, empty_caches
-from onnxc.generation.programs.engines import Tensor, open_engine
+from onnxc.generation.programs.caches import CacheLayout, capacity_for
+from onnxc.generation.programs.engines import Move, Tensor, open_engine
 from onnxc.generation.programs.ports import DecoderNotes
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.tensors import Array
@@ -74,7 +75,7 @@ class Decoder:
         }
         for info in map(self._inputs.__getitem__, self._notes.carried):
             sizes = (size if isinstance(size, int) else 0 for size in info.shape[1:])
-            tensors[info.name] = np.zeros((1, *sizes), info.dtype)
+            tensors[info.name] = self.engine.zeros((1, *sizes), info.dtype)
         return State(tensors, [0])
 
     def read(self, state: State, history: Sequence[int], keep: int = 1) -> Array:
@@ -140,29 +141,55 @@ class Decoder:
             if is_source and len(states) == 1 and tensor.shape[0] == 1:
                 result.tensors[name] = tensor  # which the decoder broadcasts
                 continue
-            arrays = {state: self.engine.fetched(state.tensors[name]) for state in states}
-            if name in caches:
-                array = caches[name]
-                for place, (state, n) in enumerate(sequences):
-                    used = self._rows(state, n)
-                    shift = self._rows(result, place).start - used.start
-                    self._caches[name].copy(array[place], arrays[state][n], used, shift)
-            else:
-                array = _stacked([arrays[state][n] for state, n in sequences])
-            result.tensors[name] = self.engine.placed(array)
+            parts = [(state.tensors[name], n) for state, n in sequences]
+            result.tensors[name] = caches[name] if name in caches else self._stacked(parts)
+        moves = []
+        for place, (state, n) in enumerate(sequences):
+            used = self._rows(state, n)
+            shift = self._rows(result, place).start - used.start
+            moves += [
+                Move(caches[name], (place, *to), state.tensors[name], (n, *at), (1, *extent))
+                for name, layout in self._caches.items()
+                for to, at, extent in layout.boxes(used, shift)
+            ]
+        self.engine.move(moves)
         return result
 
     def reorder(self, state: State, parents: Sequence[int]) -> None:
         """Make each sequence a copy of its parent. All have the same source and length."""
+        changed = {n: parent for n, parent in enumerate(parents) if n != parent}
+        if not changed:
+            return
         for name in self._notes.carried:
-            state.tensors[name] = self.engine.fetched(state.tensors[name])[list(parents)]
+            state.tensors[name] = self._stacked([(state.tensors[name], n) for n in parents])
+        # A parent that is itself replaced is first set aside. Caches of one shape take turns there.
+        aside = {n: place for place, n in enumerate(changed.keys() & changed.values())}
+        spare, moves = cache(self.engine.empty), []
         for name, layout in self._caches.items():
-            cache = self.engine.fetched(state.tensors[name])
-            layout.reorder(cache, parents, state.lengths[0])
-            state.tensors[name] = self.engine.placed(cache)
+            [(corner, _, rows)] = layout.boxes(range(state.lengths[0]))
+            own, extent = state.tensors[name], (1, *rows)
+            saved = spare((len(aside), *rows), own.dtype)
+            moves += [Move(saved, (aside[n], *corner), own, (n, *corner), extent) for n in aside]
+            for n, parent in changed.items():
+                source, place = (saved, aside[parent]) if parent in aside else (own, parent)
+                moves.append(Move(own, (n, *corner), source, (place, *corner), extent))
+        self.engine.move(moves)
 
-    def _empty_caches(self, batch: int, capacity: int) -> Iterator[tuple[str, Array]]:
-        return zip(self._caches, empty_caches(self._caches.values(), batch, capacity))
+    def _stacked(self, parts: Sequence[tuple[Tensor, int]]) -> Tensor:
+        """Join one sequence of each tensor. Shorter sources end in zeros, which masks hide."""
+        sizes = tuple(map(max, zip(*(tensor.shape[1:] for tensor, _ in parts))))
+        result, corner = (
+            self.engine.zeros((len(parts), *sizes), parts[0][0].dtype),
+            [0] * len(sizes),
+        )
+        self.engine.move(
+            Move(result, (place, *corner), tensor, (n, *corner), (1, *tensor.shape[1:]))
+            for place, (tensor, n) in enumerate(parts)
+        )
+        return result
+
+    def _empty_caches(self, batch: int, capacity: int) -> Iterator[tuple[str, Tensor]]:
+        return zip(self._caches, self.engine.empty_caches(self._caches.values(), batch, capacity))
 
     def _rows(self, state: State, sequence: int) -> range:
         length = state.lengths[sequence]
@@ -174,11 +201,11 @@ class Decoder:
         if rows <= state.capacity:
             return
         capacity, used = capacity_for(rows), range(max(state.lengths))
-        for name, larger in self._empty_caches(len(state.lengths), capacity):
-            if used:
-                for new, old in zip(larger, self.engine.fetched(state.tensors[name])):
-                    self._caches[name].copy(new, old, used, shift=0)
-            state.tensors[name] = self.engine.placed(larger)
+        for name, larger in self._empty_caches(batch := len(state.lengths), capacity):
+            for to, at, extent in self._caches[name].boxes(used):
+                old = state.tensors[name]
+                self.engine.move([Move(larger, (0, *to), old, (0, *at), (batch, *extent))])
+            state.tensors[name] = larger
         state.capacity = capacity
 
     def _masks_later_tokens(self) -> bool:
@@ -192,12 +219,3 @@ class Decoder:
         except InputError:
             return False
         return bool(np.abs(actual - expected).max() <= _PROBE_TOLERANCE * np.abs(expected).max())
-
-
-def _stacked(arrays: Sequence[Array]) -> Array:
-    """Shorter sources end in zeros, which their masks hide."""
-    shape = np.max([array.shape for array in arrays], axis=0).astype(int)
-    result = np.zeros((len(arrays), *shape), arrays[0].dtype)
-    for place, array in enumerate(arrays):
-        result[place][tuple(map(slice, array.shape))] = array
-    return result

@@ -2,67 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from onnxc.generation.programs.engines import Engine, Tensor
-from onnxc.runtime.cuda.device import Allocation
+import numpy as np
+
+from onnxc.generation.programs.caches import CacheLayout, Shape
+from onnxc.generation.programs.engines import Engine, Move, Tensor
 from onnxc.runtime.cuda.dlpack import DeviceTensor
-from onnxc.runtime.cuda.workspace import DeviceWorkspace
-from onnxc.runtime.tensors import Array, TensorInfo
-
-
-class _Resident(DeviceTensor):
-    @property
-    def address(self) -> int:
-        return self._memory.address
+from onnxc.runtime.cuda.storage import Storage
+from onnxc.runtime.cuda.workspace import DeviceWorkspace, resident_of
+from onnxc.runtime.tensors import Array
 
 
 class _Workspace(DeviceWorkspace):
-    """It uses resident tensors where they lie, and still returns its outputs as arrays."""
+    """Only the logits come to the host. The other outputs are states for the next call."""
 
-    def _accept(self, given: Any, info: TensorInfo) -> Any:
-        return given if isinstance(given, _Resident) else super()._accept(given, info)
-
-    def _place(self, tensor: Any, slot: int) -> tuple[int, tuple[int, ...]]:
-        if isinstance(tensor, _Resident):
-            return tensor.address, tensor.shape
-        return super()._place(tensor, slot)
-
-    def upload(self, array: Array) -> _Resident:
-        with self._device.current():
-            memory = Allocation(self._device, array.nbytes)
-            self.services.upload(memory.address, array.ctypes.data, array.nbytes)
-        return _Resident(memory, array.dtype, array.shape)
-
-    def download(self, tensor: _Resident) -> Array:
-        with self._device.current():
-            array = self.services.fetch(tensor.address, tensor.shape, tensor.dtype)
-            self.services.wait()
-        return array
+    def _outputs_for_host(self, inputs: list[DeviceTensor | Array]) -> int:
+        return 1
 
 
 class DeviceEngine(Engine):
     def placed(self, array: Array) -> Tensor:
-        with self._borrowed() as workspace:
-            return workspace.upload(array)
+        return self._storage.placed(array)
 
     def fetched(self, tensor: Tensor) -> Array:
-        if not isinstance(tensor, _Resident):
-            return super().fetched(tensor)
-        with self._borrowed() as workspace:
-            return workspace.download(tensor)
+        if isinstance(tensor, DeviceTensor):
+            return self._storage.fetched(tensor)
+        return super().fetched(tensor)
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+        return self._storage.empty(shape, dtype)
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+        return self._storage.zeros(shape, dtype)
+
+    def empty_caches(
+        self, layouts: Collection[CacheLayout], batch: int, capacity: int
+    ) -> Iterator[Tensor]:
+        return (self.zeros(x.shape(batch, capacity), x.info.dtype) for x in layouts)
+
+    def move(self, moves: Iterable[Move]) -> None:
+        self._storage.copy_boxes(moves)
+
+    @property
+    def _storage(self) -> Storage:
+        return resident_of(self.artifact, self._library, self.device).storage
 
     def _workspace_type(self) -> Any:
         return partial(_Workspace, ordinal=self.device)
-
-    @contextmanager
-    def _borrowed(self) -> Iterator[_Workspace]:
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = self._workspace()
-        yield cast(_Workspace, workspace)
-        self._idle.append(workspace)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+from onnxc.errors import TargetError
+from onnxc.runtime.tensors import Array
+
 CUDA, EMULATOR = "cuda", "cuda-emulator"
 PTX = "ptx"
+DEFAULT_STREAM = 1  # the legacy one, which PyTorch and CuPy use unless they are told otherwise
 
 WARP = 32
 MOST_BLOCKS = 2**31 - 1
@@ -23,6 +27,10 @@ COUNTERS = 1022
 STATUS_BYTES = 8 + 4 * COUNTERS
 
 
+class OutOfMemoryError(TargetError):
+    """A device has too little memory left."""
+
+
 @dataclass(frozen=True)
 class KernelInfo:
     """Its parameters are the fault word's address, its first failure, the buffers and the sizes."""
@@ -32,6 +40,10 @@ class KernelInfo:
     shared_bytes: int
     buffers: int
     sizes: int
+
+    @property
+    def arguments(self) -> int:
+        return 2 + self.buffers + self.sizes
 
 
 @dataclass(frozen=True)
@@ -59,23 +71,56 @@ class Launch(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """Some rows of `size` bytes. A pitch is the distance from one row's start to the next one's."""
+
     target: int
     source: int
     size: int
+    rows: int = 1
+    target_pitch: int = 0
+    source_pitch: int = 0
+
+    def each_row(self) -> Iterator[tuple[int, int, int]]:
+        for row in range(self.rows):
+            yield (
+                self.target + row * self.target_pitch,
+                self.source + row * self.source_pitch,
+                self.size,
+            )
 
 
 class Stream(Protocol):
-    """Work is done in order. The host's side of a copy is in use until `synchronize`."""
+    """Work is done in order. Arrays are row-major."""
 
     handle: int
 
-    def submit(self, work: Launch | Copy) -> None: ...
-    def upload(self, target: int, source: int, size: int) -> None: ...
-    def download(self, target: int, source: int, size: int) -> None: ...
+    def run(self, commands: Array) -> None:
+        """Start a call's commands, which are rows of int64 with unused words at their ends.
+
+        A launch has the kernel, its blocks, its arguments and the sizes of its buffers. A copy has
+        -1, its size, its target and its source.
+        """
+
+    def upload(self, target: int, source: Array) -> None:
+        """The array may change once this returns."""
+
+    def download(self, target: Array, source: int) -> None:
+        """The array is filled by the next `synchronize`."""
+
+    def copy(self, copy: Copy) -> None: ...
+    def clear(self, target: int, size: int) -> None: ...
+
+    def follow(self, other: int) -> None:
+        """Have later work wait for what another stream has been given so far."""
+
     def synchronize(self) -> None: ...
 
-    def graph(self, works: Sequence[Launch | Copy]) -> Callable[[], None]:
-        """Return a function that submits all the work at once."""
+
+class Fence(Protocol):
+    """It passes when the work that a device had before it is done."""
+
+    def has_passed(self) -> bool: ...
+    def wait(self) -> None: ...
 
 
 class Device(Protocol):
@@ -85,27 +130,32 @@ class Device(Protocol):
     """
 
     identity: tuple[int, int] | None
+    largest_pitch: int
 
     def current(self) -> AbstractContextManager[Any]: ...
     def stream(self) -> Stream: ...
     def allocate(self, size: int) -> int: ...
 
-    def free(self, address: int) -> None:
-        """Wait for all the work on the device, and then free the memory."""
+    def free(self, address: int, is_in_use: bool = False) -> None:
+        """If others' work may still use the memory, first wait for all the work on the device."""
 
-    def synchronize(self) -> None:
-        """Wait for all the work on the device, whoever submitted it."""
+    def fence(self) -> Fence:
+        """Return a fence behind all the work on the device, whoever submitted it."""
 
 
 class Allocation:
-    """Device memory, which is freed with this object."""
+    """Device memory, which is freed with this object.
+
+    `shared` has the addresses of the blocks in it that other libraries may still be using.
+    """
 
     address = 0
 
     def __init__(self, device: Device, size: int) -> None:
         self.device, self.size = device, max(size, 1)
+        self.shared: set[int] = set()
         self.address = device.allocate(self.size)
 
     def __del__(self) -> None:
         if self.address:
-            self.device.free(self.address)
+            self.device.free(self.address, is_in_use=bool(self.shared))

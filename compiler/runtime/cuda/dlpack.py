@@ -1,5 +1,7 @@
 """Exchange tensors in device memory with other libraries, by the DLPack protocol."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 from collections.abc import Sequence
@@ -9,14 +11,27 @@ from typing import Any
 import numpy as np
 
 from onnxc.errors import InputError
-from onnxc.runtime.cuda.device import Allocation
+from onnxc.runtime.cuda.pool import Block
 from onnxc.runtime.native import linking
-from onnxc.runtime.tensors import LONGEST_AXIS, TensorInfo
+from onnxc.runtime.tensors import LONGEST_AXIS, TensorInfo, dtype_named
 
 CUDA_MEMORY, MANAGED_MEMORY = 2, 13
 _VERSION = 1, 0
 _NAMES = {False: b"dltensor", True: b"dltensor_versioned"}
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+# DLPack's code and bits, by NumPy's name for a type.
+TYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
+}
+_TYPE_NAMES = {element: name for name, element in TYPES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -62,56 +77,64 @@ def _described(capsule: Any) -> _Tensor:
     return managed.tensor  # type: ignore[no-any-return]
 
 
-def _type_of(dtype: np.dtype[Any]) -> tuple[int, int] | None:
-    """Return DLPack's code and bits, for a type that it has had since version 1.0."""
-    family = dtype.name.removesuffix(str(8 * dtype.itemsize))
-    return (_TYPE_CODES[family], 8 * dtype.itemsize) if family in _TYPE_CODES else None
-
-
 def is_on_gpu(given: Any) -> bool:
     if type(given) is np.ndarray or not hasattr(given, "__dlpack_device__"):
         return False
     return given.__dlpack_device__()[0] in (CUDA_MEMORY, MANAGED_MEMORY)
 
 
-class Borrowed:
-    """Another library's tensor, which is ready for work on `stream` and lasts as long as this does.
-
-    The capsule is never marked as used, so its own destructor gives the tensor back.
-    """
-
-    def __init__(self, given: Any, expected: TensorInfo, ordinal: int, stream: int) -> None:
-        def refusal(got: str) -> InputError:
-            return InputError(f"input {expected.name!r}: expected {expected}, got {got}")
-
-        if (own := given.__dlpack_device__()[1]) != ordinal:
-            raise refusal(f"a tensor on GPU {own}, and the model is on GPU {ordinal}")
+def borrowed(given: Any, expected: TensorInfo, ordinal: int, stream: int) -> DeviceTensor:
+    """Return another library's tensor, ready for work on `stream`."""
+    if (own := given.__dlpack_device__()[1]) != ordinal:
+        raise _refusal(expected, f"a tensor on GPU {own}, and the model is on GPU {ordinal}")
+    try:
         try:
-            try:
-                self._capsule = given.__dlpack__(stream=stream, max_version=_VERSION)
-            except TypeError:  # a library from before there were versions
-                self._capsule = given.__dlpack__(stream=stream)
-            tensor = _described(self._capsule)
-        except (BufferError, RuntimeError) as error:
-            raise refusal(f"a tensor that cannot be shared ({error})") from error
-        self.shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-        self.address = (tensor.data or 0) + tensor.byte_offset
-        self.nbytes = math.prod(self.shape) * expected.dtype.itemsize
-        if (tensor.code, tensor.bits) != _type_of(expected.dtype) or tensor.lanes != 1:
-            family = next(
-                (name for name, code in _TYPE_CODES.items() if code == tensor.code), "type"
-            )
-            raise refusal(f"{family}{tensor.bits} on a GPU, where it is not converted")
-        sizes = zip(self.shape, expected.shape)
-        if tensor.rank != len(expected.shape) or any(
-            size != wanted if isinstance(wanted, int) else size > LONGEST_AXIS
-            for size, wanted in sizes
-        ):
-            raise refusal(f"{expected.dtype}{list(self.shape)}")
-        if tensor.strides and self.nbytes:
-            pairs = zip(self.shape, tensor.strides[: tensor.rank], _row_major(self.shape))
-            if any(size > 1 and stride != wanted for size, stride, wanted in pairs):
-                raise refusal("a tensor on a GPU that is not contiguous")
+            capsule = given.__dlpack__(stream=stream, max_version=_VERSION)
+        except TypeError:  # a library from before there were versions
+            capsule = given.__dlpack__(stream=stream)
+        return from_capsule(capsule, ordinal, is_shared=False)
+    except (BufferError, RuntimeError) as error:
+        raise _refusal(expected, f"a tensor that cannot be shared ({error})") from error
+
+
+def gpu_of(capsule: Any) -> int | None:
+    """Return the number of the GPU that a capsule's tensor is on, if it is on one."""
+    kind, ordinal = _described(capsule).device
+    return ordinal if kind in (CUDA_MEMORY, MANAGED_MEMORY) else None
+
+
+def from_capsule(capsule: Any, ordinal: int, is_shared: bool = True) -> DeviceTensor:
+    """The capsule is never marked as used, so its own destructor gives the tensor back."""
+    tensor = _described(capsule)
+    shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
+    if (name := _TYPE_NAMES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
+        raise BufferError(f"its type is unknown: DLPack's {tensor.code}, of {tensor.bits} bits")
+    if tensor.strides and 0 not in shape:
+        pairs = zip(shape, tensor.strides[: tensor.rank], _row_major(shape))
+        if any(size > 1 and stride != wanted for size, stride, wanted in pairs):
+            raise BufferError("it is not contiguous")
+    address, identity = (tensor.data or 0) + tensor.byte_offset, (CUDA_MEMORY, ordinal)
+    return DeviceTensor(address, dtype_named(name), shape, identity, capsule, is_shared)
+
+
+def fitted(tensor: DeviceTensor, expected: TensorInfo) -> DeviceTensor:
+    """Return a tensor as the input that is expected. On a device, nothing is converted."""
+    if tensor.dtype != expected.dtype:
+        raise _refusal(expected, f"{tensor.dtype} on a GPU, where it is not converted")
+    if tensor.shape and not expected.shape and math.prod(tensor.shape) == 1:  # as on the host
+        return DeviceTensor(
+            tensor.address, tensor.dtype, (), tensor.identity, tensor, tensor.is_shared
+        )
+    fits = len(tensor.shape) == len(expected.shape)
+    for size, wanted in zip(tensor.shape, expected.shape):
+        fits &= size == wanted if isinstance(wanted, int) else size <= LONGEST_AXIS
+    if not fits:
+        raise _refusal(expected, f"{tensor.dtype}{list(tensor.shape)}")
+    return tensor
+
+
+def _refusal(expected: TensorInfo, got: str) -> InputError:
+    return InputError(f"input {expected.name!r}: expected {expected}, got {got}")
 
 
 def _row_major(shape: Sequence[int]) -> list[int]:
@@ -119,17 +142,42 @@ def _row_major(shape: Sequence[int]) -> list[int]:
 
 
 class DeviceTensor:
-    """A finished output in a GPU's memory, for `torch.from_dlpack` or `cupy.from_dlpack`."""
+    """A row-major tensor in a GPU's memory, for `torch.from_dlpack` or `cupy.from_dlpack`.
 
-    def __init__(self, memory: Allocation, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-        self._memory, self.dtype, self.shape = memory, dtype, shape
+    Its memory lasts as long as `owner` does. If it `is_shared`, then another library can reach it,
+    and may have work for it on the default stream.
+    """
+
+    def __init__(
+        self,
+        address: int,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        identity: tuple[int, int] | None,
+        owner: object = None,
+        is_shared: bool = False,
+    ) -> None:
+        self.address, self.dtype, self.shape, self.identity = address, dtype, shape, identity
+        self._owner, self.is_shared = owner, is_shared
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def share(self) -> int:
+        """Return the address, for another library to use."""
+        self.is_shared = True
+        if isinstance(self._owner, Block):
+            self._owner.share()
+        return self.address
 
     def __repr__(self) -> str:
-        return f"<{self.dtype}{list(self.shape)} on GPU {self.__dlpack_device__()[1]}>"
+        place = f"GPU {self.identity[1]}" if self.identity else "the emulator"
+        return f"<{self.dtype}{list(self.shape)} on {place}>"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        assert self._memory.device.identity
-        return self._memory.device.identity
+        assert self.identity
+        return self.identity
 
     def __dlpack__(
         self,
@@ -147,9 +195,9 @@ class DeviceTensor:
         """
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("the tensor can be shared on its own GPU, but not copied")
-        if (element := _type_of(self.dtype)) is None:
+        if (element := TYPES.get(self.dtype.name)) is None:
             raise BufferError(f"DLPack cannot describe {self.dtype}")
-        stand_in = np.asarray(_StandIn(self, self._memory.address))
+        stand_in = np.asarray(_StandIn(self, self.share()))
         is_versioned = max_version is not None and max_version >= _VERSION
         capsule = stand_in.__dlpack__(**({"max_version": _VERSION} if is_versioned else {}))  # type: ignore[arg-type]
         tensor = _described(capsule)

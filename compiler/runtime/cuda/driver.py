@@ -1,6 +1,5 @@
-"""A real GPU, through NVIDIA's driver API."""
+"""NVIDIA's driver API, and a GPU's context."""
 
-import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,8 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from onnxc.errors import TargetError
-from onnxc.runtime.cuda.device import DEFAULT_SHARED_BYTES, PTX, Copy, DeviceCode, Launch
-from onnxc.runtime.cuda.dlpack import CUDA_MEMORY
+from onnxc.runtime.cuda.device import PTX, Copy, OutOfMemoryError
 
 OLDEST_DRIVER = 13000  # that of CUDA 13.0, which made the cubins and the PTX
 _CAUSES = {
@@ -24,9 +22,12 @@ _CAUSES = {
 
 
 class Driver:
-    """The functions of `cuda.bindings.driver`, but they raise their errors."""
+    """The functions of `cuda.bindings.driver`, but they raise their errors.
 
-    def __init__(self, ordinal: int = 0) -> None:
+    With no `ordinal`, it chooses no `device` and leaves CUDA uninitialized.
+    """
+
+    def __init__(self, ordinal: int | None = 0) -> None:
         try:
             self.api: Any = import_module("cuda.bindings.driver")
         except ImportError:
@@ -41,6 +42,8 @@ class Driver:
                 f"the NVIDIA driver is too old: it supports CUDA {version // 1000}."
                 f"{version % 1000 // 10}, and the model needs CUDA {OLDEST_DRIVER // 1000}"
             )
+        if ordinal is None:
+            return
         self.cuInit(0)
         if ordinal >= (count := self.cuDeviceGetCount()):
             raise TargetError(
@@ -54,22 +57,51 @@ class Driver:
         def checked(*arguments: Any) -> Any:
             status, *results = function(*arguments)
             if status:
-                cause = _CAUSES.get(status.name, "the NVIDIA driver reported an error")
-                raise TargetError(f"{cause} ({name} gave {status.name})")
+                self.check(name, status)
             return results[0] if results else None
 
         setattr(self, name, checked)
         return checked
 
+    def check(self, what: str, status: int) -> None:
+        if status:
+            name = self.api.CUresult(status).name
+            cause = _CAUSES.get(name, "the NVIDIA driver reported an error")
+            kind = OutOfMemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else TargetError
+            raise kind(f"{cause} ({what} gave {name})")
+
+    def address_of(self, name: str) -> int:
+        """Return a function for native code to call, in the form that CUDA 13.0 declares."""
+        flags = int(self.api.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        if not (address := self.cuGetProcAddress(name.encode(), OLDEST_DRIVER, flags)):
+            raise TargetError(f"the NVIDIA driver has no {name}")
+        return int(address)
+
+    def attribute(self, name: str) -> int:
+        key = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.cuDeviceGetAttribute(key, self.device))
+
     def capability(self) -> int:
-        attributes = self.api.CUdevice_attribute
-        major = self.cuDeviceGetAttribute(
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self.device
-        )
-        minor = self.cuDeviceGetAttribute(
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self.device
-        )
-        return int(10 * major + minor)
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        return 10 * major + minor
+
+    def described(self, copy: Copy) -> Any:
+        """Return a copy as a `CUDA_MEMCPY3D`."""
+        fields = self.api.CUDA_MEMCPY3D()
+        fields.srcMemoryType = fields.dstMemoryType = self.api.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        fields.dstDevice, fields.srcDevice = copy.target, copy.source
+        fields.dstPitch, fields.srcPitch = copy.target_pitch, copy.source_pitch
+        fields.Height = fields.srcHeight = fields.dstHeight = copy.rows
+        fields.WidthInBytes, fields.Depth = copy.size, 1
+        return fields
+
+
+def has_driver() -> bool:
+    """This leaves CUDA uninitialized, so that processes which are forked later can still use it."""
+    with suppress(TargetError):
+        Driver(ordinal=None)
+        return True
+    return False
 
 
 def present_capability(ordinal: int = 0) -> int | None:
@@ -91,7 +123,7 @@ def best_format(formats: Sequence[str], capability: int) -> str:
     return f"sm_{runnable[-1]}" if runnable else PTX
 
 
-class _Context:
+class Context:
     """The primary context, which PyTorch and CuPy use too. It lasts while anything is in it."""
 
     def __init__(self, driver: Driver) -> None:
@@ -123,119 +155,3 @@ def _at_release(owner: object, function: Callable[..., None], *arguments: Any) -
             function(*arguments)
 
     weakref.finalize(owner, quietly).atexit = False  # the end of the process frees it all
-
-
-class Gpu:
-    def __init__(self, code: DeviceCode, ordinal: int) -> None:
-        self.identity: tuple[int, int] | None = CUDA_MEMORY, ordinal
-        self.driver = driver = Driver(ordinal)
-        self.kernels, self.functions = code.kernels, []
-        images = code.images[best_format(list(code.images), driver.capability())]
-        self.context = _Context(driver)
-        self.current = self.context.current
-        with self.current():
-            for kernel, image in zip(code.kernels, images):
-                module = driver.cuModuleLoadData(image + b"\0")  # which PTX must end with
-                self.context.tie(self, driver.cuModuleUnload, module)
-                function = driver.cuModuleGetFunction(module, kernel.symbol.encode())
-                if kernel.shared_bytes > DEFAULT_SHARED_BYTES:
-                    attributes = driver.api.CUfunction_attribute
-                    limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes)
-                self.functions.append(function)
-
-    def stream(self) -> "GpuStream":
-        return GpuStream(self)
-
-    def allocate(self, size: int) -> int:
-        return int(self.driver.cuMemAlloc(size))
-
-    def free(self, address: int) -> None:
-        with suppress(TargetError), self.current():
-            self.synchronize()
-            self.driver.cuMemFree(address)
-
-    def synchronize(self) -> None:
-        self.driver.cuCtxSynchronize()
-
-
-class GpuStream:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._driver = gpu, gpu.driver
-        flags = int(gpu.driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._stream = gpu.context.tie(
-            self, gpu.driver.cuStreamDestroy, gpu.driver.cuStreamCreate(flags)
-        )
-        self.handle = int(self._stream)
-
-    def upload(self, target: int, source: int, size: int) -> None:
-        self._driver.cuMemcpyHtoDAsync(target, source, size, self._stream)
-
-    def download(self, target: int, source: int, size: int) -> None:
-        self._driver.cuMemcpyDtoHAsync(target, source, size, self._stream)
-
-    def synchronize(self) -> None:
-        self._driver.cuStreamSynchronize(self._stream)
-
-    def submit(self, work: Launch | Copy) -> None:
-        if isinstance(work, Copy):
-            self._driver.cuMemcpyDtoDAsync(*work, self._stream)
-            return
-        kernel, parameters = self._gpu.kernels[work.kernel], _Parameters(work.arguments)
-        self._driver.cuLaunchKernel(
-            self._gpu.functions[work.kernel],
-            *(work.blocks, 1, 1),
-            *(kernel.threads, 1, 1),
-            kernel.shared_bytes,
-            self._stream,
-            parameters.address,
-            0,
-        )
-
-    def graph(self, works: Sequence[Launch | Copy]) -> Callable[[], None]:
-        """It is built node by node, since other threads' calls could break a stream's capture."""
-        driver, previous = self._driver, list[Any]()
-        graph = driver.cuGraphCreate(0)
-        try:
-            for work in works:
-                add = self._add_copy if isinstance(work, Copy) else self._add_launch
-                previous = [add(graph, previous, work)]  # type: ignore[arg-type]
-            executable = driver.cuGraphInstantiate(graph, 0)
-        finally:
-            driver.cuGraphDestroy(graph)
-
-        def replay() -> None:
-            driver.cuGraphLaunch(executable, self._stream)
-
-        self._gpu.context.tie(replay, driver.cuGraphExecDestroy, executable)
-        return replay
-
-    def _add_launch(self, graph: Any, previous: list[Any], work: Launch) -> Any:
-        kernel, parameters = self._gpu.kernels[work.kernel], _Parameters(work.arguments)
-        node = self._driver.api.CUDA_KERNEL_NODE_PARAMS()
-        node.func = self._gpu.functions[work.kernel]
-        node.gridDimX, node.gridDimY, node.gridDimZ = work.blocks, 1, 1
-        node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
-        node.sharedMemBytes, node.kernelParams = kernel.shared_bytes, parameters.address
-        return self._driver.cuGraphAddKernelNode(graph, previous, len(previous), node)
-
-    def _add_copy(self, graph: Any, previous: list[Any], work: Copy) -> Any:
-        api, context = self._driver.api, self._gpu.context.handle
-        node = api.CUDA_MEMCPY3D()
-        node.srcMemoryType = node.dstMemoryType = api.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        node.srcDevice, node.dstDevice = work.source, work.target
-        node.WidthInBytes = node.srcPitch = node.dstPitch = work.size
-        node.Height = node.srcHeight = node.dstHeight = node.Depth = 1
-        return self._driver.cuGraphAddMemcpyNode(graph, previous, len(previous), node, context)
-
-
-class _Parameters:
-    """The driver takes an array of pointers to a kernel's arguments, and copies them."""
-
-    def __init__(self, arguments: Sequence[int]) -> None:
-        self._words = (ctypes.c_int64 * len(arguments))(*arguments)
-        start = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * len(arguments))(
-            *range(start, start + 8 * len(arguments), 8)
-        )
-        self.address = ctypes.addressof(self._pointers)

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from bisect import bisect_right, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,9 @@ from onnxc.runtime.cuda.device import (
     WARP,
     Copy,
     DeviceCode,
+    Fence,
     Launch,
+    OutOfMemoryError,
 )
 from onnxc.runtime.native import linking, system
 from onnxc.runtime.native.compiling import host_code
@@ -62,6 +64,7 @@ class Emulator:
     """
 
     identity: tuple[int, int] | None = None
+    largest_pitch = 2**31 - 1
     handle = 0
     runs_backwards = False
 
@@ -85,11 +88,17 @@ class Emulator:
     def synchronize(self) -> None:
         """There is never anything to wait for."""
 
+    def follow(self, other: int) -> None:
+        """There is no other stream."""
+
+    def fence(self) -> Fence:
+        raise AssertionError("the emulator's memory is never shared")
+
     def allocate(self, size: int) -> int:
         try:
             room = np.full(size + _ALLOCATION_ALIGNMENT, 0xFF, np.uint8)  # NaNs, until written
         except (MemoryError, ValueError):
-            raise TargetError(
+            raise OutOfMemoryError(
                 f"the emulator is out of memory: it needs {size} more bytes"
             ) from None
         memory = room[-room.ctypes.data % _ALLOCATION_ALIGNMENT :][:size]
@@ -97,7 +106,7 @@ class Emulator:
         insort(self._addresses, memory.ctypes.data)
         return int(memory.ctypes.data)
 
-    def free(self, address: int) -> None:
+    def free(self, address: int, is_in_use: bool = False) -> None:
         with self.current():
             self._addresses.remove(address)
             del self._memory[address]
@@ -113,28 +122,37 @@ class Emulator:
         if size > self.room_at(address):
             raise EmulatorError(f"{what}, of {size} bytes at {address:#x}, is not in device memory")
 
-    def upload(self, target: int, source: int, size: int) -> None:
-        self._require_allocated(target, size, "a copy's target")
-        ctypes.memmove(target, source, size)
+    def upload(self, target: int, source: Array) -> None:
+        self._require_allocated(target, source.nbytes, "a copy's target")
+        ctypes.memmove(target, source.ctypes.data, source.nbytes)
 
-    def download(self, target: int, source: int, size: int) -> None:
-        self._require_allocated(source, size, "a copy's source")
-        ctypes.memmove(target, source, size)
+    def download(self, target: Array, source: int) -> None:
+        self._require_allocated(source, target.nbytes, "a copy's source")
+        ctypes.memmove(target.ctypes.data, source, target.nbytes)
 
-    def graph(self, works: Sequence[Launch | Copy]) -> Callable[[], None]:
-        def replay() -> None:
-            for work in works:
-                self.submit(work)
+    def copy(self, copy: Copy) -> None:
+        for target, source, size in copy.each_row():
+            self._require_allocated(source, size, "a copy's source")
+            self._require_allocated(target, size, "a copy's target")
+            if abs(target - source) < size:
+                raise EmulatorError(f"a copy of {size} bytes at {source:#x} overlaps its target")
+            ctypes.memmove(target, source, size)
 
-        return replay
+    def clear(self, target: int, size: int) -> None:
+        self._require_allocated(target, size, "what is cleared")
+        ctypes.memset(target, 0, size)
 
-    def submit(self, work: Launch | Copy) -> None:
-        if isinstance(work, Copy):
-            self._require_allocated(work.source, work.size, "a copy's source")
-            self.upload(*work)
-        else:
-            self._check_limits(work)
-            self._run(work)
+    def run(self, commands: Array) -> None:
+        for number, extent, *words in commands.tolist():
+            if number < 0:
+                self.copy(Copy(words[0], words[1], extent))
+            else:
+                count, buffers = self._kernels[number].arguments, self._kernels[number].buffers
+                self.submit(Launch(number, extent, (*words[:count],), (*words[count:][:buffers],)))
+
+    def submit(self, work: Launch) -> None:
+        self._check_limits(work)
+        self._run(work)
 
     def _check_limits(self, work: Launch) -> None:
         kernel = self._kernels[work.kernel]
