@@ -88,8 +88,7 @@ def segments_of(matrix: Matrix, known: Known) -> list[Segment]:
     accesses = [access for access in matrix.element.loads if access.source in known]
     if not accesses:
         return [matrix.dense()]
-    if seam := _seam(matrix):
-        sides = matrix.columns(0, seam), matrix.columns(seam, matrix.width)
+    if sides := _sides(matrix):
         return [segment for side in sides for segment in segments_of(side, known)]
     sources = [known[access.source] for access in accesses]
     places, *others = (_places(matrix, access) for access in accesses)
@@ -112,16 +111,16 @@ def segments_of(matrix: Matrix, known: Known) -> list[Segment]:
     return [segment(*run) for run in pairwise([0, *cuts, matrix.width])]
 
 
-def _seam(matrix: Matrix) -> int | None:
-    """Return the column at which a concatenation goes from one side to the other."""
-    element = matrix.element
-    if isinstance(element, Apply) and element.op == "guard":
-        test = element.operands[0]
-        if isinstance(test, Apply) and test.op == "lt":
-            column, limit = test.operands
-            if column is scalar(matrix.column) and isinstance(limit, Const):
-                return int(limit.value) if 0 < limit.value < matrix.width else None
-    return None
+def _sides(matrix: Matrix) -> list[Matrix]:
+    """Cut a concatenation where it goes from one side to the other."""
+    if not (isinstance(matrix.element, Apply) and matrix.element.op == "guard"):
+        return []
+    test, *arms = (replace(matrix, element=operand) for operand in matrix.element.operands)
+    is_left = test.constant_row()
+    if is_left is None or not is_left[: (seam := int(is_left.sum()))].all():
+        return []
+    spans = zip(arms, pairwise([0, seam, matrix.width]))
+    return [arm.columns(start, stop) for arm, (start, stop) in spans if start < stop]
 
 
 def _layout(segments: Sequence[Segment]) -> tuple[object, ...]:

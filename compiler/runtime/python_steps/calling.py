@@ -1,6 +1,7 @@
 """Calling a model that has Python steps, or values that are not numeric tensors."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from onnxc.runtime import abi
 from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.native import linking
 from onnxc.runtime.python_steps.handles import Table
-from onnxc.runtime.python_steps.steps import PythonPart
+from onnxc.runtime.python_steps.steps import PythonPart, PythonStep
 from onnxc.runtime.strings.service import NativeService
 from onnxc.runtime.tensors import (
     STRING,
@@ -124,7 +125,7 @@ class _Service:
     """The `python_step` service. An exception cannot pass through native code, so it waits here."""
 
     def __init__(self, call: abi.Call, part: PythonPart, table: Table) -> None:
-        self._steps, self._table = part.steps, table
+        self._steps, self._table = list(map(_with_forms, part.steps)), table
         self.results: list[Array] = []
         self.errors: list[BaseException] = []
         self._callback = StepService(self.run)
@@ -135,11 +136,10 @@ class _Service:
 
     def run(self, call: int, number: int, inputs: Any, outputs: Any) -> bool:
         try:
-            step = self._steps[number]
-            infos = [native_form(info) for info in step.inputs if info]
-            operands = [_copied(inputs[n], info) for n, info in enumerate(infos)]
-            shapes = [_shape(outputs[n], native_form(x)) for n, x in enumerate(step.outputs)]
-            self.results = step.run(self._table, operands, shapes)
+            step, operand_forms, result_ranks = self._steps[number]
+            operands = [_copied(inputs[n], *form) for n, form in enumerate(operand_forms)]
+            shapes = [_shape(outputs[n], rank) for n, rank in enumerate(result_ranks)]
+            self.results = step.run(self._table, operands, [shape[:] for shape in shapes])
             for position, (result, shape) in enumerate(zip(self.results, shapes)):
                 outputs[position].data, shape[:] = result.ctypes.data, result.shape
         except BaseException as error:
@@ -147,15 +147,22 @@ class _Service:
         return bool(self.errors)
 
 
-def _shape(tensor: abi.Tensor, info: TensorInfo) -> Any:
-    return (ctypes.c_int64 * len(info.shape)).from_address(tensor.shape)
+def _with_forms(step: PythonStep) -> tuple[PythonStep, list[tuple[Any, int]], list[int]]:
+    """Add the type and rank of each operand, and the rank of each result, as the code has them."""
+    operands = [native_form(info) for info in step.inputs if info]
+    ranks = [len(native_form(info).shape) for info in step.outputs]
+    return step, [(info.dtype, len(info.shape)) for info in operands], ranks
 
 
-def _copied(tensor: abi.Tensor, info: TensorInfo) -> Array:
+def _shape(tensor: abi.Tensor, rank: int) -> Any:
+    return (ctypes.c_int64 * rank).from_address(tensor.shape)
+
+
+def _copied(tensor: abi.Tensor, dtype: np.dtype[Any], rank: int) -> Array:
     """A step may keep its operands, and the arena is soon used for others."""
-    array = np.empty(tuple(_shape(tensor, info)), info.dtype)
-    ctypes.memmove(array.ctypes.data, tensor.data, array.nbytes)
-    return array
+    shape = _shape(tensor, rank)[:]
+    memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(tensor.data or 0)
+    return np.ndarray(shape, dtype, bytearray(memory))
 
 
 def _unshared(value: Any) -> Any:

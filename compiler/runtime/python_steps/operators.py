@@ -29,6 +29,7 @@ IMPLEMENTATIONS: dict[tuple[str, str], Callable[..., Run]] = {
     ("com.microsoft", "Tokenizer"): Tokenizer,
 }
 _ML = "ai.onnx.ml"
+_KEYS_OF_A_NEW_DICT = 5  # for more, copying a template is faster than growing
 
 
 def _implements(op_type: str, domain: str = "") -> Callable[[Implementation], Implementation]:
@@ -171,7 +172,9 @@ def _image_decoder(pixel_format: str) -> Run:
 @_implements("ZipMap", _ML)
 def _zip_map(classlabels: list[int] | list[str]) -> Run:
     """The keys are in order, as in ONNX Runtime."""
-    template, labels = dict.fromkeys(sorted(classlabels)), tuple(classlabels)
+    labels = tuple(classlabels)
+    needs_none = len(labels) <= _KEYS_OF_A_NEW_DICT and classlabels == sorted(classlabels)
+    template = {} if needs_none else dict.fromkeys(sorted(classlabels))
     return lambda x: _native_zip_map()(template, labels, x)
 
 
@@ -189,11 +192,10 @@ def _dict_vectorizer(vocabulary: list[int | str], absent: int | str) -> Run:
         columns.setdefault(key, []).append(column)
 
     def run(x: dict[int | str, Any]) -> Array:
-        values = np.array([absent, *x.values()], STRING if absent == "" else None)
-        row = np.full(len(vocabulary), absent, values.dtype)
-        for key, value in x.items():
-            for column in columns.get(key, ()):
-                row[column] = value
+        places = [column for key in x for column in columns.get(key, ())]
+        values = np.array([absent, *(x[vocabulary[n]] for n in places)], STRING if absent == "" else None)
+        row = values[:1].repeat(len(vocabulary))
+        row[places] = values[1:]
         return row[None]
 
     return run

@@ -64,12 +64,13 @@ box:
   %value = call ptr @PyFloat_FromDouble(double %wide)
   %has_value = icmp ne ptr %value, null
   br i1 %has_value, label %set, label %abandon
-set: ; the key is there already, so this cannot fail
+set:
   %label = call ptr @PyTuple_GetItem(ptr %labels, i64 %column)
-  call i32 @PyDict_SetItem(ptr %dictionary, ptr %label, ptr %value)
+  %refusal = call i32 @PyDict_SetItem(ptr %dictionary, ptr %label, ptr %value)
   call void @Py_DecRef(ptr %value)
   %next_column = add i64 %column, 1
-  br label %test_column
+  %is_set = icmp eq i32 %refusal, 0
+  br i1 %is_set, label %test_column, label %abandon
 abandon:
   call void @Py_DecRef(ptr %list)
   br label %done

@@ -243,9 +243,30 @@ refuse:
   ret i64 -1
 }
 
-; Another thread may drop the original while the model runs.
-define internal i64 @intern_copy(ptr %table, ptr %text, i64 %length) {
+; Return the handle of a text of Python's, which another thread may drop while the model runs.
+;
+; A category that the model knows needs no copy. The text ends with a zero, so if it is aligned, each
+; word that the hash reads has some of it, and lies in one of its pages.
+define internal i64 @intern_copy(ptr %table, ptr %text, i64 %length) alwaysinline {
 entry:
+  %address = ptrtoint ptr %text to i64
+  %misalignment = and i64 %address, 7
+  %is_aligned = icmp eq i64 %misalignment, 0
+  %is_short = icmp ule i64 %length, 64
+  %is_promising = and i1 %is_aligned, %is_short
+  br i1 %is_promising, label %search, label %allocate
+search:
+  %seed.at = getelementptr %Table, ptr %table, i32 0, i32 2
+  %seed = load i64, ptr %seed.at
+  %hash = call i64 @hash(i64 %seed, ptr %text, i64 %length)
+  %known = call ptr @inherited_entry(ptr %table, ptr %text, i64 %length, i64 %hash)
+  %is_known = icmp ne ptr %known, null
+  br i1 %is_known, label %found, label %allocate
+found:
+  %known_handle.at = getelementptr %Entry, ptr %known, i32 0, i32 3
+  %known_handle = load i64, ptr %known_handle.at
+  ret i64 %known_handle
+allocate:
   %copy = call ptr @room(ptr %table, i64 %length)
   %is_null = icmp eq ptr %copy, null
   br i1 %is_null, label %refuse, label %write

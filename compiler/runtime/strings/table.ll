@@ -15,7 +15,6 @@
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
-declare i32 @memcmp(ptr, ptr, i64)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i8 @llvm.ctlz.i8(i8, i1)
@@ -108,7 +107,7 @@ done:
 
 ; --- Handles ---
 
-; No two strings of the same length, up to 8 bytes, have the same hash.
+; It takes a word at a time. Strings of one length that differ only in their last never collide.
 define internal i64 @hash(i64 %seed, ptr %text, i64 %length) alwaysinline {
 entry:
   %start = add i64 %seed, %length
@@ -168,13 +167,18 @@ compare:
   %has_hash = icmp eq i64 %hash, %other_hash
   %is_alike = and i1 %has_length, %has_hash
   br i1 %is_alike, label %measure, label %skip
-measure:
-  %is_short = icmp ule i64 %length, 8
-  br i1 %is_short, label %done, label %read
+measure: ; the hash vouches for the last word
+  %offset = phi i64 [ 0, %compare ], [ %further, %read ]
+  %further = add i64 %offset, 8
+  %is_last = icmp uge i64 %further, %length
+  br i1 %is_last, label %done, label %read
 read:
-  %order = call i32 @memcmp(ptr %text, ptr %other_text, i64 %length)
-  %is_equal = icmp eq i32 %order, 0
-  br i1 %is_equal, label %done, label %skip
+  %word.at = getelementptr i8, ptr %text, i64 %offset
+  %other_word.at = getelementptr i8, ptr %other_text, i64 %offset
+  %word = load i64, ptr %word.at, align 1
+  %other_word = load i64, ptr %other_word.at, align 1
+  %is_equal = icmp eq i64 %word, %other_word
+  br i1 %is_equal, label %measure, label %skip
 skip:
   %next = add i64 %number, 1
   %wrapped = and i64 %next, %last
@@ -237,21 +241,30 @@ define internal ptr @slot_like(ptr %table, ptr %model) noinline {
   ret ptr %slot
 }
 
+; Return the entry that a table's parent has for a string, or null.
+define internal ptr @inherited_entry(ptr %table, ptr %text, i64 %length, i64 %hash) alwaysinline {
+entry:
+  %parent = load ptr, ptr %table
+  %has_parent = icmp ne ptr %parent, null
+  br i1 %has_parent, label %search, label %none
+search:
+  %slot = call ptr @slot_of(ptr %parent, ptr %text, i64 %length, i64 %hash)
+  %found = load ptr, ptr %slot
+  ret ptr %found
+none:
+  ret ptr null
+}
+
 ; Return a string's handle. It is not copied, so it must last until the table is cleared.
 define internal i64 @intern(ptr %table, ptr %text, i64 %length) noinline {
 entry:
   %fields = load %Table, ptr %table
-  %parent = extractvalue %Table %fields, 0
   %inherited = extractvalue %Table %fields, 1
   %seed = extractvalue %Table %fields, 2
   %count = extractvalue %Table %fields, 4
   %capacity = extractvalue %Table %fields, 5
   %hash = call i64 @hash(i64 %seed, ptr %text, i64 %length)
-  %has_parent = icmp ne i64 %inherited, 0
-  br i1 %has_parent, label %ask_parent, label %measure
-ask_parent:
-  %parents_slot = call ptr @slot_of(ptr %parent, ptr %text, i64 %length, i64 %hash)
-  %parents = load ptr, ptr %parents_slot
+  %parents = call ptr @inherited_entry(ptr %table, ptr %text, i64 %length, i64 %hash)
   %is_inherited = icmp ne ptr %parents, null
   br i1 %is_inherited, label %found, label %measure
 measure:
@@ -281,7 +294,7 @@ add:
   store i64 %more, ptr %count.at
   ret i64 %new_handle
 found:
-  %known = phi ptr [ %parents, %ask_parent ], [ %own, %search ]
+  %known = phi ptr [ %parents, %entry ], [ %own, %search ]
   %handle.at = getelementptr %Entry, ptr %known, i32 0, i32 3
   %handle = load i64, ptr %handle.at
   ret i64 %handle

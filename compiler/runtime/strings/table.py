@@ -52,7 +52,7 @@ class StringTable:
     def __init__(self, parent: StringTable | None = None) -> None:
         self._parent, self._fields = parent, _Table(seed=_SEED)
         self.address: int = ctypes.addressof(self._fields)
-        if parent:
+        if parent and parent._fields.count:
             self._fields.parent, self._fields.inherited = parent.address, parent._fields.count
         self.encode_marked, self._decode, self.clear = (
             partial(builtin(library()[f"onnxc_{name}"]), self.address)

@@ -17,10 +17,10 @@ COUNTS = f"""counts = TfIdfVectorizer<
     ngram_counts = [0, 60], ngram_indexes = {list(range(WIDTH))},
     pool_int64s = {[*range(60), *np.stack(divmod(GRAMS, 60), 1).ravel().tolist()]}>(tokens)"""
 CODES = f"""
-    first = ai.onnx.ml.OneHotEncoder<cats_int64s = {list(range(WIDTH - 8))}>(a)
+    first = ai.onnx.ml.OneHotEncoder<cats_int64s = {list(range(WIDTH - 16))}>(a)
     second = OneHot(b, five, off_on)
     dropped = Gather<axis = 2>(second, but_first)
-    both = Concat<axis = -1>(first, dropped)
+    both = Concat<axis = -1>(dropped, dropped, dropped, first)
     flat = Reshape(both, as_rows)
     counts = Concat<axis = 1>(numbers, flat)"""
 SOURCES = {
@@ -71,7 +71,7 @@ def feed(source, rows=5, length=40):
         tokens = random.integers(0, 64, (rows, length))
         tokens[:1], tokens[1:2] = 99, 7
         return {"tokens": tokens}
-    a, b = random.integers(0, WIDTH - 8, (rows, 1)), random.integers(-5, 5, (rows, 1))
+    a, b = random.integers(0, WIDTH - 16, (rows, 1)), random.integers(-5, 5, (rows, 1))
     numbers = floats(rows, 4)
     a[:1], b[:1], numbers[:1] = -1, 5, 0
     return {"a": a, "b": b, "numbers": numbers}
