@@ -1,16 +1,12 @@
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from onnxc.ir.expr import Load, Rewriter, binding
+from onnxc.ir.expr import Load
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import is_aligned
 from onnxc.ir.primitives import Map, Operator
-from onnxc.ir.symbolic import dims
-from onnxc.ir.symbolic.dims import Size
-from onnxc.ir.symbolic.polynomial import Atom, as_atom
 from onnxc.ir.values import Value
 
 _LARGEST_COMPARED = 1 << 12
@@ -20,36 +16,16 @@ def simplify(graph: Graph, machine: Machine) -> Graph:
     """Remove nodes that change nothing, repeat another node, or are never used."""
     graph = graph.reading(_repeated_constants(graph))
     seen: dict[Hashable, Node] = {}
-    checked = _checked_sizes(graph)
 
     def rewrite(node: Node) -> Sequence[Node] | Mapping[Value, Value]:
         if original := _copied(node):
             return {node.output: original}
         if node.op.binds() or not node.op.is_repeatable():
             return [node]
-        node = _with_sizes(node, checked)
         first = seen.setdefault(_identity(node), node)
         return [node] if first is node else dict(zip(node.outputs, first.outputs))
 
     return graph.rewritten(rewrite).pruned()
-
-
-def _checked_sizes(graph: Graph) -> dict[Atom, Size]:
-    """Return the quotients that must have one value, as when a Reshape to -1 feeds a MatMul."""
-    return {
-        call: check.right
-        for check in graph.checks
-        if check.relation == "==" and isinstance(check.right, int)
-        if (call := dims.as_call(check.left, "//")) and check.symbols <= set(graph.parameters)
-    }
-
-
-def _with_sizes(node: Node, sizes: Mapping[Atom, Size]) -> Node:
-    """Use the sizes in a map's index arithmetic. Its shape stays as it is."""
-    if not isinstance(node.op, Map) or sizes.keys().isdisjoint(map(as_atom, node.output.shape)):
-        return node
-    own = dims.indices(node.output.shape)
-    return replace(node, op=node.op.with_exprs(Rewriter({**sizes, **binding(own, own)})))
 
 
 def _repeated_constants(graph: Graph) -> dict[Value, Value]:

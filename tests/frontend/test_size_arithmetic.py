@@ -163,3 +163,18 @@ def test_many_padded_axes():
 def test_a_size_that_takes_long_to_compute_is_left_to_the_call(nodes):
     text = f"(float[1] x) => (y) {{ {nodes}  y = Expand(x, size) }}"
     assert binds(parse(text, huge=np.int64(2_000_000_000), **NUMBERS)) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "length"),
+    [("t = Relu(x)", 6), ("t = MaxPool<kernel_shape = [2], strides = [2]>(x)", 13)],
+)
+def test_a_size_that_the_weights_decide_is_a_constant(nodes, length):
+    text = f"(float[n, 4, s] x) => (t, y) {{ {nodes}  flat = Flatten(t)  y = MatMul(flat, w) }}"
+    model = parse(text, w=floats(24, 3))
+    imported = import_model(model)
+    assert imported.outputs[0].shape[1:] == (4, 6)
+    feed = {"x": floats(2, 4, length)}
+    assert_same(imported.evaluate(feed), reference(model, feed))
+    with pytest.raises(onnxc.InputError, match="MatMul"):
+        imported.evaluate({"x": floats(2, 4, length + 1)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal
@@ -36,6 +36,10 @@ def current() -> Builder:
     return _current.get()
 
 
+def _constants(merges: Mapping[Atom, Size]) -> dict[Atom, Size]:
+    return {atom: size for atom, size in merges.items() if isinstance(size, int)}
+
+
 class Builder:
     """Collects nodes and checks.
 
@@ -57,6 +61,8 @@ class Builder:
         self.outermost: Builder = parent.outermost if parent else self
         self.origin: Origin | None = parent.origin if parent else None
         self.merges: dict[Atom, Size] = parent.merges if parent else dict(merges or {})
+        # Only what an earlier trace has found, so that all the tensors spell a size in one way.
+        self._settle: Rewriter = parent._settle if parent else Rewriter(_constants(self.merges))
         self.known: KnownValues = parent.known if parent else KnownValues()
         self.strings: dict[str, int] = parent.strings if parent else {"": 0}
         self.shapes: dict[Shape, None] = parent.shapes if parent else {}
@@ -105,7 +111,7 @@ class Builder:
 
     def simple_shape(self, sizes: Iterable[Size]) -> Shape:
         """Return a shape with symbols in place of sizes that would make its offsets too long."""
-        shape = tuple(sizes)
+        shape = self._settle.shape(sizes)
         counts = [len(terms_of(size)) for size in shape]
         has_many_terms = math.prod(filter(None, counts)) > _MOST_TERMS
         return tuple(
@@ -162,15 +168,18 @@ class Builder:
         return size
 
     def _merge(self, first: Size, second: Size) -> None:
-        """Solve for the latest input symbol, or failing that for a broadcast."""
+        """Solve for the latest input symbol, or failing that for a broadcast or a lone function."""
         difference = self.merged(first) - self.merged(second)
         atoms = list(atoms_of(difference))
         symbols = [symbol for symbol in reversed(self.parameters) if symbol in atoms]
         broadcasts = [atom for atom in atoms if dims.as_call(atom, "broadcast")]
-        for unknown in (*symbols, *sorted(broadcasts, key=lambda atom: -len(atom.arguments))):
-            parts = linear_in(difference, unknown)
-            if parts and parts[0] in (1, -1):
-                solution = -parts[0] * parts[1]
+        # Such as a pooled length, which a product's weights decide.
+        alone = atoms if len(atoms) == 1 and any(bounds(x)[0] > 1 for x in (first, second)) else []
+        broadcasts.sort(key=lambda atom: -len(atom.arguments))
+        for unknown in (*symbols, *broadcasts, *alone):
+            slope, rest = linear_in(difference, unknown) or (0, 0)
+            if isinstance(slope, int) and slope and all(n % slope == 0 for _, n in terms_of(rest)):
+                solution = -rest // slope
                 if dims.at_most(0, solution) and unknown not in dims.nested_atoms(solution):
                     self.merges[unknown] = solution
                     return
