@@ -204,3 +204,14 @@ def test_a_plane_is_padded_in_the_kernel_that_pools_it(arch):
         y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x) }""")
     [kernel] = steps(model, arch=arch)
     assert "fused rows" in kernel
+
+
+def test_a_recording_is_not_one_row_and_a_column_is_none():
+    whole = """(float[n, 128, frames] x) => (y) {
+        mean = ReduceMean<axes = [1, 2]>(x)  y = Sub(x, mean) }"""
+    columns = """(float[2, 200, 128] x) => (y) {
+        t = Transpose<perm = [0, 2, 1]>(x)  peak = ReduceMax<axes = [2]>(t)  y = Sub(t, peak) }"""
+    for text in whole, columns:
+        assert not any("fused rows" in kernel for kernel in steps(parse(text)))
+    [kernel] = steps(parse(whole.replace("frames", "64")))
+    assert "fused rows" in kernel
