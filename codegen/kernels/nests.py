@@ -17,6 +17,7 @@ from onnxc.ir.symbolic.polynomial import Atom
 from onnxc.ir.values import Value
 
 _OPS_IN_A_NAME = 4
+_MOST_UNROLLED_STORES = 16
 
 # For a flat value: its scratch buffer, and which of the value's elements that starts with.
 Homes = dict[Value, tuple[Value, Size]]
@@ -90,12 +91,16 @@ class Nest:
         return Nest(loops.groups[0], tuple(stores), loops.groups[1], fold, self.running)
 
     def unrolled(self) -> Nest:
-        """Write out a short loop that selects among expressions, which can then share work."""
+        """Write out the short loops that select among expressions, which can then share work."""
+        nest = self
         for axis in () if self.fold else self.axes[:-1]:
-            if axis in selectors(*self.values):
-                copies = [self.fixing({axis: step}) for step in range(dims.typical(axis.extent))]
-                return replace(copies[0], stores=tuple(s for copy in copies for s in copy.stores))
-        return self
+            count = dims.typical(axis.extent)
+            if axis in selectors(*nest.values) and (
+                nest is self or count * len(nest.stores) <= _MOST_UNROLLED_STORES
+            ):
+                copies = [nest.fixing({axis: step}) for step in range(count)]
+                nest = replace(copies[0], stores=tuple(s for copy in copies for s in copy.stores))
+        return nest
 
     def carrying(self, earlier: Nest) -> Nest | None:
         """Return this reduction with the map that makes its terms in the same loop, if it can be.

@@ -5,7 +5,7 @@ from onnxc.ir.codes import as_decoding, as_encoding
 from onnxc.ir.expr import Apply, Expr, Load, Rewriter, binding, load, lookups_in, subexpressions
 from onnxc.ir.graph import Graph, Node, Refusal, merged_origins
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import as_padded_load, is_weight, loads_of
+from onnxc.ir.patterns import as_padded_load, is_weight, loads_of, selectors
 from onnxc.ir.primitives import Contract, If, Loop, Map
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape
@@ -145,6 +145,17 @@ def _is_copied_anyway(producer: Node, contraction: Node) -> bool:
     return is_across and not is_read and _size(producer) <= 4
 
 
+def _shares_work(node: Node) -> bool:
+    """Return whether a short outer loop selects among expressions of the same loads."""
+    [body] = node.op.exprs()
+    if not (isinstance(body, Apply) and body.op == "select"):
+        return False
+    test, chosen, otherwise = body.operands
+    outer = loop_variables(dims.indices(node.output.shape))[:-1]
+    is_unrolled = any(loop in test.variables for loop in selectors(body).intersection(outer))
+    return is_unrolled and not set(chosen.loads).isdisjoint(otherwise.loads)
+
+
 def _obstacle(producer: Node, reader: Node, merged: Node) -> str | None:
     value = producer.output
     if value in merged.inputs:
@@ -157,6 +168,8 @@ def _obstacle(producer: Node, reader: Node, merged: Node) -> str | None:
     points = dims.product([*reader.outputs[0].shape, *reader.op.sizes()])
     if len(loads_of(reader, value)) > 1 or dims.typical(points) > dims.typical(value.size):
         return "the consumer would compute each element more than once"
+    if _shares_work(producer):
+        return "neighbouring elements share their work, as those of a butterfly do"
     if _size(merged) > _LARGEST_EXPRESSION:
         return "the expression would be too large"
     if _hops(merged) > max(_hops(producer), _hops(reader), _MOST_HOPS):
