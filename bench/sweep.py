@@ -8,6 +8,8 @@ import numpy as np
 from support.models import floats, parse
 
 CASES: dict[str, Callable] = {}
+# ONNX Runtime's own transforms are too inexact to check against, at some lengths.
+TRANSFORMS = "DFT", "STFT"
 
 
 def _model(body, inputs, opset=18, result="float", **weights):
@@ -38,6 +40,9 @@ conv("conv stem", (1, 3, 224, 224), (32, 3, 3, 3), pads=ONE, strides=[2, 2])
 conv("conv to 3 channels", (1, 32, 128, 128), (3, 32, 3, 3), pads=ONE)
 conv("conv patches", (1, 3, 224, 224), (384, 3, 16, 16), strides=[16, 16])
 conv("conv 1-D", (1, 80, 1000), (256, 80, 5), pads=[2, 2])
+conv("conv over audio", (1, 1, 16000), (512, 1, 10), strides=[5])
+conv("conv over audio, long filters", (1, 1, 16000), (258, 1, 256), strides=[128])
+conv("conv 1-D strided", (1, 256, 1599), (256, 256, 3), strides=[2])
 conv("conv 3-D", (1, 16, 8, 28, 28), (32, 16, 3, 3, 3), pads=[1] * 6)
 conv("depthwise 3x3", (1, 144, 56, 56), (144, 1, 3, 3), pads=ONE, group=144)
 conv("depthwise strided", (1, 96, 112, 112), (96, 1, 3, 3), pads=ONE, group=96, strides=[2, 2])
@@ -57,6 +62,8 @@ for mode in "nearest", "linear", "cubic":
     case(f"resize {mode}", text, (1, 32, 64, 64), scales=np.float32([1, 1, 2, 2]))
 case("concat channels", "y = Concat<axis=1>(x, z)", {"x": (1, 64, 56, 56), "z": (1, 32, 56, 56)})
 case("concat last axis", "y = Concat<axis=1>(x, z)", {"x": (2000, 100), "z": (2000, 28)})
+COLUMNS = {f"x{n}": (2000, 1 + n % 3) for n in range(100)}
+case("concat 100 inputs", f"y = Concat<axis=1>({', '.join(COLUMNS)})", COLUMNS)
 case("pad", "y = Pad(x, pads)", IMAGE, pads=[0, 0, 1, 1] * 2)
 case("slice every other", "y = Slice(x, a, b, c, d)", IMAGE, a=[0], b=[112], c=[3], d=[2])
 case("transpose matrix", "y = Transpose(x)", (768, 512))
@@ -88,6 +95,12 @@ case("vector times weights", "y = MatMul(x, w)", (1, 1024), w=(1024, 1024))
 case("square product", "y = MatMul(x, w)", (1024, 1024), w=(1024, 1024))
 case("top 5", "y, at = TopK(x, k)", (64, 1000), k=[5])
 case("top 300", "y, at = TopK(x, k)", (1, 25000), k=[300])
+for count, length in (100, 400), (100, 512), (1, 65521), (1, 2**20):
+    case(f"DFT of {length}", "y = DFT<onesided=1>(x)", (count, length, 1))
+case("DFT of complex numbers", "y = DFT<inverse=1>(x)", (100, 512, 2))
+for length in 400, 512:
+    window = np.hanning(length).astype(np.float32)
+    case(f"STFT of {length}", "y = STFT(x, hop, w)", (1, 16000, 1), hop=np.int64(160), w=window)
 case("one node", "y = Relu(x)", (1, 8))
 for length in 16, 128, 1500:
     heads = dict.fromkeys("xkv", (1, length, 6, 64))
