@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxc.frontend.ops.activation import swish
 from onnxc.frontend.ops.normalization import per_channel
 from onnxc.frontend.ops.operands import shaped
@@ -133,7 +135,10 @@ def _by_overlapping(x: Tensor, weights: Tensor, group: int, window: Window) -> T
 
 
 def _by_phases(x: Tensor, weights: Tensor, group: int, window: Window) -> Tensor:
-    """One convolution makes every phase as features of its own, if all have as many taps."""
+    """One convolution makes every phase as features of its own, if all have as many taps.
+
+    It pads the input with zeros, so a weight that is not finite would put NaN at the edges.
+    """
     batch, depth, width = x.shape[0], x.shape[1] // group, weights.shape[1]
     axes = _Phases.of(window)
     firsts, steps = zip(*map(_Phases.steps, axes, window.source))
@@ -165,6 +170,11 @@ def _by_phases(x: Tensor, weights: Tensor, group: int, window: Window) -> Tensor
     return tabulate([batch, group, width, *window.source], interleaved)
 
 
+def _is_known_finite(weights: Tensor) -> bool:
+    known = weights.known()
+    return known is not None and bool(np.isfinite(known).all())
+
+
 @operator("ConvTranspose", widen=True)
 def conv_transpose(
     x: Tensor,
@@ -187,7 +197,8 @@ def conv_transpose(
         x.shape[2:], kernel, strides, dilations, pads, auto_pad, output_padding, output_shape
     )
     is_even = all(size % a.phases == 0 for size, a in zip(kernel, _Phases.of(window)))
-    y = (_by_phases if is_even else _by_overlapping)(x, weights, group, window)
+    method = _by_phases if is_even and _is_known_finite(weights) else _by_overlapping
+    y = method(x, weights, group, window)
     return with_bias(y.reshape([x.shape[0], group * width, *window.source]), bias)
 
 

@@ -55,6 +55,18 @@ def test_infinity_only_spreads_as_far_as_the_kernel():
     check("ConvTranspose", x, fixed(np.ones((1, 1, 3), "f")), strides=[2])
 
 
+@pytest.mark.parametrize("given", [fixed, np.asarray], ids=["constant", "input"])
+@pytest.mark.parametrize("weight", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [(3, {}), (4, {"strides": [2, 2]}), (2, {"strides": [2, 2], "output_padding": [1, 1]})],
+)
+def test_a_transposed_weight_only_reaches_where_an_input_meets_it(kernel, options, weight, given):
+    weights = floats(2, 3, kernel, kernel)
+    weights[1, 2, 0, 0] = weights[0, 1, -1, -1] = weight
+    check("ConvTranspose", floats(1, 2, 3, 4), given(weights), **options)
+
+
 def test_columns_to_image():
     options = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
     check("Col2Im", floats(2, 12, 9), fixed([5, 6]), fixed([2, 3]), **options)
