@@ -16,6 +16,10 @@ from onnxc.ir.tracing.control import Step, loop
 from onnxc.ir.tracing.tensor import Tensor, contract, full, tabulate
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_FUNCTIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+
+Rounding = Callable[[Tensor], Tensor]
 
 
 def recur(steps: Size, initial: Sequence[Tensor], step: Step) -> list[Tensor]:
@@ -37,8 +41,10 @@ class _Direction:
     biases: Tensor | None
     activations: Sequence[Callable[[Tensor], Tensor]]
     clip: float | None
+    rounded: Rounding
 
     def product(self, state: Tensor, first: int, gates: int) -> Tensor:
+        state = self.rounded(state)
         return contract(
             [state.shape[0], gates * self.hidden],
             [self.hidden],
@@ -93,8 +99,10 @@ def _lstm_cell(
     return [opening(1, cell) * own.activations[2](cell), cell]
 
 
-def _define(op_type: str, gates: int, functions: list[str]) -> None:
-    @operator(op_type)
+def recurrent_network(op_type: str, rounded: Rounding = lambda x: x) -> Callable[..., list[Tensor]]:
+    """Return an operator's definition. Inputs and states are `rounded` before each product."""
+    gates, functions = _GATES[op_type], _FUNCTIONS[op_type]
+
     def network(
         x: Tensor,
         weights: Tensor,
@@ -121,6 +129,7 @@ def _define(op_type: str, gates: int, functions: list[str]) -> None:
         order = [1, 0, 2] if layout else [0, 1, 2]
         sequence = x.widened().transpose(order)
         _, batch, depth = sequence.shape
+        sequence = rounded(sequence)
         weights = shaped(weights.widened(), [count, gates * hidden, depth], "W")
         recurrence = shaped(recurrence.widened(), [count, gates * hidden, hidden], "R")
         if biases is not None:
@@ -148,7 +157,8 @@ def _define(op_type: str, gates: int, functions: list[str]) -> None:
         results = []
         for n, backward in enumerate(_BACKWARD[direction]):
             own_biases = None if biases is None else picked(biases, 0, n)
-            own = _Direction(n, hidden, recurrence, own_biases, chosen[n * len(functions) :], clip)
+            own_functions = chosen[n * len(functions) :]
+            own = _Direction(n, hidden, recurrence, own_biases, own_functions, clip, rounded)
             inputs = _projected(own, sequence, weights, gates - bool(linear_before_reset))
             states = [picked(state, 0, n) for state in initial]
             results.append(_run(own, cells[op_type], inputs, states, lengths, backward))
@@ -158,6 +168,8 @@ def _define(op_type: str, gates: int, functions: list[str]) -> None:
         )
         y = y.transpose([2, 1, 0, 3] if layout else [1, 0, 2, 3])
         return [y, *(final.transpose(order) for final in finals)]
+
+    return network
 
 
 def _projected(own: _Direction, sequence: Tensor, weights: Tensor, early_gates: int) -> Tensor:
@@ -203,6 +215,5 @@ def _run(
     return [narrowed(outputs, 0, steps - 1, steps, -1) if backward else outputs, *finals]
 
 
-_define("RNN", 1, ["Tanh"])
-_define("GRU", 3, ["Sigmoid", "Tanh"])
-_define("LSTM", 4, ["Sigmoid", "Tanh", "Tanh"])
+for _op_type in _GATES:
+    operator(_op_type)(recurrent_network(_op_type))

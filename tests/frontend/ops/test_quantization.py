@@ -217,13 +217,12 @@ def test_embedding():
 
 @pytest.mark.parametrize("shape", [(2,), (2, 12)])
 def test_lstm(shape):
-    matrices, scale = [codes(np.int8, 2, n, 12) for n in (4, 3)], scales(*shape, size=0.004)
-    real = [fixed(m.transpose(0, 2, 1) * scale.reshape(2, -1, 1)) for m in matrices]
+    """Without VNNI, ONNX Runtime saturates on weights of more than 7 bits."""
+    matrices, scale = [codes(np.int8, 2, n, 12) // 2 for n in (4, 3)], scales(*shape, size=0.004)
     settings = {"direction": "bidirectional", "hidden_size": 3, "outputs": 3}
-    expected = reference(*node_model("LSTM", [floats(5, 2, 4), *real, floats(2, 24)], **settings))
     parameters = [fixed(scale), fixed(np.zeros(shape, np.int8))] * 2
     operands = floats(5, 2, 4), *map(fixed, matrices), floats(2, 24), *[None] * 4, *parameters
-    check("com.microsoft.DynamicQuantizeLSTM", *operands, expected=expected, **settings)
+    check("com.microsoft.DynamicQuantizeLSTM", *operands, **settings)
 
 
 @pytest.mark.parametrize("name", GGUF_FORMATS)

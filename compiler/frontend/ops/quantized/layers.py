@@ -4,13 +4,14 @@ from typing import Any
 
 from onnxc.frontend.ops.microsoft.attention import packed_attention
 from onnxc.frontend.ops.microsoft.fused import DOMAIN
-from onnxc.frontend.ops.quantized.conversion import dequantize
+from onnxc.frontend.ops.quantized.conversion import dequantize, quantize_dynamically
 from onnxc.frontend.ops.quantized.integer_products import matmul_integer_to_float
+from onnxc.frontend.ops.recurrent import recurrent_network
 from onnxc.frontend.registry import call, operator
 from onnxc.ir.dtypes import FLOAT32, INT32
-from onnxc.ir.tracing.tensor import Tensor
-
-_LSTM_OPSET = 14
+from onnxc.ir.expr import Expr
+from onnxc.ir.tracing.builder import current
+from onnxc.ir.tracing.tensor import Formula, Tensor
 
 
 @operator("QAttention", domain=DOMAIN)
@@ -45,15 +46,55 @@ def quantized_embedding(
     return call("EmbedLayerNormalization", 1, *operands, domain=DOMAIN, **attributes)
 
 
-@operator("DynamicQuantizeLSTM", domain=DOMAIN, limits="does not round its activations")
+@operator("DynamicQuantizeLSTM", domain=DOMAIN)
 def quantized_lstm(
-    x: Tensor, weights: Tensor, recurrence: Tensor, *operands: Any, attributes: dict[str, Any]
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    *operands: Any,
+    activation_alpha: list[float] | None,
+    activation_beta: list[float] | None,
+    activations: list[str] | None,
+    clip: float | None,
+    hidden_size: int | None,
+    direction: str = "forward",
+    input_forget: int = 0,
 ) -> list[Tensor]:
-    """The activations stay floats, which is closer to the model that was quantized."""
+    """The whole input is quantized at once, and the whole state anew at each step."""
+    return recurrent_network("LSTM", _rounded_to_bytes)(
+        x,
+        _decoded_matrices(weights, *operands[5:7]),
+        _decoded_matrices(recurrence, *operands[7:]),
+        *operands[:5],
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
 
-    def restored(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        scale, zero = (p.reshape([*p.shape, 1, 1][:3]) for p in (scale, zero))
-        return (codes.transpose([0, 2, 1]).cast(INT32) - zero.cast(INT32)).cast(FLOAT32) * scale
 
-    matrices = restored(weights, *operands[5:7]), restored(recurrence, *operands[7:])
-    return call("LSTM", _LSTM_OPSET, x, *matrices, *operands[:5], **attributes)
+def _rounded_to_bytes(x: Tensor) -> Tensor:
+    codes, scale, zero = quantize_dynamically(x)
+    return Formula(x.shape, lambda i: _decoded(codes[i], scale[()], zero[()]))
+
+
+def _decoded_matrices(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """Return them transposed. As a formula, they stay bytes for the product inside the loop."""
+    directions, depth, features = codes.shape
+    scale, zero = (p.reshape([*p.shape, 1][:2]) for p in (scale, zero))
+    for parameter in scale, zero:
+        for size, target in zip(parameter.shape, (directions, features), strict=True):
+            current().require(size, "broadcasts to", target, "the number of scales or zero points")
+    return Formula(
+        [directions, features, depth],
+        lambda i: _decoded(
+            codes[i[0], i[2], i[1]], scale.broadcast_at(i[:2]), zero.broadcast_at(i[:2])
+        ),
+    )
+
+
+def _decoded(code: Expr, scale: Expr, zero: Expr) -> Expr:
+    return (code.cast(INT32) - zero.cast(INT32)).cast(FLOAT32) * scale
