@@ -19,6 +19,7 @@ from onnxc.ir.primitives import Reduce, accumulator, incoming
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size, typical
 from onnxc.ir.symbolic.indexing import stride_along
+from onnxc.targets.cpu.schedules.peeling import pieces_of
 
 _TASK_ELEMENTS = 2048  # enough that finding a task's indices costs nothing
 # Beside more, compiling twice costs much, and a mask little unless it spans many registers.
@@ -32,6 +33,7 @@ class Plan:
     """`lanes` steps of the loop `along` run at once. `cycles` is a guess, for 64 points.
 
     Loads that are contiguous `across` it are fetched in squares, and transposed in registers.
+    If `pieces` replace the innermost loop, they share the next one, which the plan is then `along`.
     """
 
     along: Index | None
@@ -39,18 +41,43 @@ class Plan:
     cycles: int
     across: Index | None = None
     splits_tail: bool = False
+    pieces: tuple[tuple[Nest, Plan], ...] = ()
 
     def step(self, loop: Index) -> int:
         return self.lanes if loop is self.along or loop is self.across else 1
 
 
 def plan_nest(nest: Nest, machine: Machine) -> Plan:
+    plans = [_plan_whole(nest, machine)]
+    if pieces := _pieces_worth_writing(nest):
+        plans.append(_plan_pieces(nest, pieces, machine))
+    return min(plans, key=lambda plan: plan.cycles)
+
+
+def _plan_whole(nest: Nest, machine: Machine) -> Plan:
     candidates = (*nest.axes[::-1], *(() if nest.is_ordered else nest.steps[::-1]))
     plans = [_plan(nest, along, machine) for along in (*candidates, None)]
     for along, across in permutations(() if nest.fold else nest.axes[::-1], 2):
         if _crosswise(nest, along, across):
             plans.append(_plan(nest, along, machine, across))
     return min(plans, key=lambda plan: plan.cycles)
+
+
+def _pieces_worth_writing(nest: Nest) -> list[Nest]:
+    """Every piece repeats the work that no guard chooses."""
+    pieces = pieces_of(nest)
+    repeated = sum(_operations(piece.values) for piece in pieces)
+    is_brief = pieces and repeated <= _operations(nest.values) + _MOST_OPERATIONS_TO_REPEAT
+    return pieces if is_brief else []
+
+
+def _plan_pieces(nest: Nest, pieces: Sequence[Nest], machine: Machine) -> Plan:
+    shared = nest.axes[-2] if len(nest.axes) > 1 else None
+    planned = tuple((piece, _plan_whole(piece, machine)) for piece in pieces)
+    cycles = sum(typical(extent_of(piece.axes)) * plan.cycles for piece, plan in planned)
+    lanes = max(plan.step(shared) for _, plan in planned) if shared else 1
+    points = max(typical(extent_of(nest.axes[-2:])), 1)
+    return Plan(shared, lanes, max(cycles // points, 1), pieces=planned)
 
 
 def _crosswise(nest: Nest, along: Index, across: Index) -> list[Load]:
@@ -142,11 +169,12 @@ def cycles_of(nest: Nest, plan: Plan) -> Size:
 
 def write_tasks(source: Source, nest: Nest, plan: Plan) -> Size:
     """Write the nest with its outer loops as tasks, and return how many there are."""
-    axes = _innermost(nest.axes, plan)
+    axes = _own_axes(nest, plan)
     if not axes:
         write_nest(source, nest, plan)
         return 1
     cut, inner = len(axes) - 1, max(typical(extent_of(nest.steps)), 1) * len(nest.stores)
+    inner *= typical(nest.axes[-1].extent) if plan.pieces else 1
     while cut and (
         inner * typical(axes[cut].extent) <= _TASK_ELEMENTS or plan.across in axes[:cut]
     ):
@@ -166,7 +194,12 @@ def write_tasks(source: Source, nest: Nest, plan: Plan) -> Size:
 
 
 def write_nest(source: Source, nest: Nest, plan: Plan) -> None:
-    _write(source, nest, plan, _innermost(nest.axes, plan), {})
+    _write(source, nest, plan, _own_axes(nest, plan), {})
+
+
+def _own_axes(nest: Nest, plan: Plan) -> tuple[Index, ...]:
+    """Return the loops that are not left to pieces, in the order that they nest."""
+    return _innermost(nest.axes[:-1] if plan.pieces else nest.axes, plan)
 
 
 def _innermost(loops: tuple[Index, ...], plan: Plan) -> tuple[Index, ...]:
@@ -238,6 +271,13 @@ def _write_square(source: Source, nest: Nest, across: Index, lanes: Lanes) -> No
 
 
 def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges: Ranges) -> None:
+    if plan.pieces:
+        with open_loops(source, axes[:-1], plan, ranges):
+            for piece, own in plan.pieces:
+                # The shared loop is open already if each of its steps is a task.
+                loops = [x for x in _own_axes(piece, own) if axes or x is not plan.along]
+                _write(source, piece, own, loops, ranges)
+        return
     for lanes in _each_part(source, axes, plan, ranges):
         if reduction := nest.reduction:
             _accumulate(source, nest, reduction, plan, lanes)
