@@ -178,7 +178,9 @@ def _with_dense_rows(
         return [], node
     access, inner = padded.access, _innermost_loop(node, steps)
     axes = [axis for axis, index in enumerate(access.indices) if inner in variables_of(index)]
-    is_short = inner in steps and typical(inner.extent) < _SHORTEST_DEPTH
+    # Padding lets short taps merge, unless the channels of other groups lie between them.
+    is_whole = any(as_atom(access.indices[axis]) is inner for axis in axes)
+    is_short = inner in steps and is_whole and typical(inner.extent) < _SHORTEST_DEPTH
     is_guarded = any(inner in test.variables for test in padded.conditions)
     box = padded.box() if padded.conditions and (is_short or is_guarded) else None
     if len(axes) != 1 or (stride_along(offset_of(access), inner) == 1 and box is None):

@@ -19,6 +19,7 @@ from onnxc.ir.values import Value
 
 _MOST_DEPTHWISE_TAPS = 9  # more would wait for each other, in a single sum
 _DEEPEST_COPIED_WINDOW = 40  # beyond this, Winograd's method could save more
+_COST_OF_GATHERING = 4  # against copying whole vectors
 _SHORTEST_COPIED_LINE = 4  # vectors; tuned, and the same on every machine
 
 
@@ -41,7 +42,7 @@ def has_narrow_groups(node: Node, machine: Machine) -> bool:
 def stands_alone(node: Node, graph: Graph, machine: Machine) -> bool:
     """Copying its windows moves less than converting its input, and its result straight back."""
     left, right = node.op.exprs()
-    if not _can_tile(node, machine) or _line_stride(node, machine) not in (1, 2):
+    if not _can_tile(node, machine) or not isinstance(stride := _line_stride(node, machine), int):
         return False
     if not isinstance(line := _axes(node)[-1].extent, int):  # its lines might be of one pixel
         return False
@@ -49,6 +50,7 @@ def stands_alone(node: Node, graph: Graph, machine: Machine) -> bool:
         return False  # every few pixels would fetch or decode all the weights
     windows = typical(dims.product(a.extent for a in _axes(node) if a in left.variables))
     copied, given = windows * _depth(node), typical(left.loads[0].source.size)
+    copied *= 1 if stride in (1, 2) else _COST_OF_GATHERING
     is_long = line >= _SHORTEST_COPIED_LINE * machine.lanes(left.dtype)
     is_cheap = copied <= given or (is_long and _depth(node) <= _DEEPEST_COPIED_WINDOW)
     is_last = all(_returns_lines(x, node.output, graph) for x in graph.readers(node.output))

@@ -19,6 +19,9 @@ from onnxc.targets.cpu.microkernels.tiles import (
     Tile,
 )
 
+_BRIEF_TILE = 128  # multiply-adds, beside which a call and its epilogue cost as much again
+_MOST_RELOADED_BYTES = 16 << 10  # half of a first-level cache
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cpu(Machine):
@@ -44,7 +47,22 @@ class Cpu(Machine):
         return None if a is None or b is None else (a, b)
 
     def packing(self, left: Expr, right: Expr, column: Index, steps: Sequence[Index]) -> Packing:
-        return self.microkernel(left, right, column, 1, steps).packing
+        tile = self.microkernel(left, right, column, 1, steps)
+        if tile.is_depthwise and not self.suits_depthwise(tile, column, steps):
+            return Packing(max(dims.typical(column.extent), 1))
+        return tile.packing
+
+    def suits_depthwise(self, tile: Tile, column: Index, steps: Sequence[Index]) -> bool:
+        """Return whether a depthwise tile beats plain loops, which go pixel by pixel.
+
+        Those load each weight anew, but read the image in order and make no calls.
+        """
+        if tile.form == "depthwise_masked" and not self.has_masks:
+            return False
+        taps = dims.typical(dims.product(k.extent for k in steps))
+        is_brief = taps * tile.height * tile.vectors <= _BRIEF_TILE
+        weight_bytes = taps * dims.typical(column.extent) * tile.dtype.itemsize
+        return tile.is_narrow or not is_brief or weight_bytes > _MOST_RELOADED_BYTES
 
     def microkernel(
         self, left: Expr, right: Expr, column: Index, rows: Size, steps: Sequence[Index]
@@ -94,7 +112,7 @@ class Cpu(Machine):
         if not isinstance(columns, int):
             return widest
         vectors = max(-(-columns // self.lanes(dtype)), 1)
-        if vectors <= widest:
+        if vectors <= max(widest, 3):
             return vectors
         # A last panel of one vector would spend more time on loads than on arithmetic.
         return widest - 1 if vectors % widest == 1 and widest > 2 else widest

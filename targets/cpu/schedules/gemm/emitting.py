@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -11,7 +11,7 @@ from onnxc.codegen.kernels.expressions import Emitter, Lanes
 from onnxc.codegen.kernels.nests import Nest, Store, extent_of
 from onnxc.codegen.kernels.source import Source
 from onnxc.ir.dtypes import INT32, INT64, UINT8
-from onnxc.ir.expr import Expr, Rewriter, const, load, scalar
+from onnxc.ir.expr import Expr, Rewriter, const, load, scalar, subexpressions
 from onnxc.ir.machine import Machine
 from onnxc.ir.patterns import PaddedLoad, as_filled_load
 from onnxc.ir.primitives import accumulator
@@ -44,40 +44,58 @@ class ProductWriter:
         self._source, self._plan, self._product, self._machine = source, plan, plan.product, machine
         self._dtype, self._height = plan.tile.dtype, plan.tile.height
         self._rows, self._taps = extent_of(plan.product.rows), plan.product.taps
+        self._band = plan.product.panel if plan.band == 1 else dims.index("band", plan.bands)
         source.plans.append(str(plan))
 
     def write_tasks(self) -> Size:
-        """Write the product, with one block and one panel in each task. Return their number."""
+        """Write the product, with one block and one band in each task. Return their number."""
         source, plan, product = self._source, self._plan, self._product
-        others = extent_of(product.batch) * product.panels
+        others = extent_of(product.batch) * plan.bands
         size = block_size(self._rows, plan.block, self._height, others)
         blocks = dims.ceil_div(self._rows, size)
         number = dims.index("block", blocks)
-        # Neighbouring tasks share whichever operand is dearer to fetch.
-        order = [number, product.panel][:: -1 if plan.panels == "copied" else 1]
-        with source.tasks(*(loop.dim for loop in product.batch), *order):
-            width = self._width()
+        with source.tasks(*self._task_order(number)):
             if plan.panels == "decoded" and dims.at_most(self._rows, plan.direct_rows):
-                self._write_directly(width)
+                self._write_directly()
                 return others
             source.needs.append(plan.variants(self._rows))
-            with self._unless_few_rows(self._rows, lambda: self._write_directly(width)):
+            with self._unless_few_rows(self._rows, self._write_directly):
                 top = source.let("top", number * size)
                 block = Block(top, source.let("count", dims.minimum(size, self._rows - top)), size)
                 if isinstance(product, QuantizedProduct):
                     operands = QuantizedOperands(source, product, size)
                     with self._once("rows", self._with_batch(number, blocks)):
                         operands.copy_rows(block)
-                    self._write_quantized_tiles(block, operands, width)
+                    self._write_quantized_tiles(block, operands, self._width())
                     return others * blocks
-                with self._once("rows", self._with_batch(number, blocks)):
+                is_shared = plan.group_stride or product.row_operand.variables.isdisjoint(
+                    product.batch
+                )
+                with self._once("rows", number if is_shared else self._with_batch(number, blocks)):
                     table, row_step = self._locate_rows(block)
-                panels, offset = self._panels_in_place() or self._panel_scratch(1, 0)
+                within_band = product.panel - self._band * plan.band
+                place = self._panels_in_place() or self._panel_scratch(plan.band, within_band)
                 if plan.panels != "in place":
-                    with self._once("panel", self._with_batch(product.panel, product.panels)):
-                        self._copy_panel(panels, offset, width)
-                self._write_tiles(block, _Operands(table, row_step, panels, offset), width)
+                    key = self._with_batch(self._band, plan.bands)
+                    with self._once("panel", key), self._each_panel():
+                        self._copy_panel(*place, self._width())
+                self._write_tiles(block, _Operands(table, row_step, *place))
         return others * blocks
+
+    def _task_order(self, block: Size) -> list[Size]:
+        """Neighbouring tasks share whichever operand is dearer to fetch."""
+        batch = [loop.dim for loop in self._product.batch]
+        if self._plan.group_stride:
+            return [block, *batch, self._band]
+        return [*batch, *[block, self._band][:: -1 if self._plan.panels == "copied" else 1]]
+
+    def _each_panel(self) -> AbstractContextManager[None]:
+        """Loop over the panels of the current band."""
+        product, count = self._product, self._plan.band
+        if count == 1:
+            return self._source.scope()
+        start = self._band * count
+        return self._source.loop(product.panel, start, dims.minimum(start + count, product.panels))
 
     def write_block(self, most: Size, rows: Size, key: Size) -> None:
         """Write a product that is one block of `rows`. Blocks of one `key` have equal panels."""
@@ -103,8 +121,8 @@ class ProductWriter:
                 once = source.scope() if product.batch else self._once("panels", key)
                 with once, source.loop(product.panel):
                     self._copy_panel(*place, self._width())
-            with source.loop(product.panel):
-                self._write_tiles(block, _Operands(table, row_step, *place), self._width())
+            with source.loop(self._band):
+                self._write_tiles(block, _Operands(table, row_step, *place))
 
     def _width(self) -> Size:
         product = self._product
@@ -143,15 +161,17 @@ class ProductWriter:
     def _write_all_directly(self) -> None:
         if self._plan.panels == "decoded":
             with self._source.loop(self._product.panel):
-                self._write_directly(self._width())
+                self._write_directly()
         else:
             self._write_plainly(0, self._product.column.extent)
 
-    def _write_directly(self, width: Size) -> None:
+    def _write_directly(self) -> None:
         source, product = self._source, self._product
         if self._plan.panels != "decoded":
-            self._write_plainly(product.panel * product.width, width)
+            with self._each_panel():
+                self._write_plainly(product.panel * product.width, self._width())
             return
+        width = self._width()
         sums, row = source.scratch("sums", self._dtype, product.width), dims.index("at", self._rows)
         with source.loop(row):
             write_stream(source, product, row, sums)
@@ -203,7 +223,8 @@ class ProductWriter:
         row = tile * self._height + slot.dim
         if self._plan.rows:
             first = product.at_member(product.row_operand, 0)
-            operand = Rewriter(product.at_row(block.top + row))(first)
+            first_group = dict.fromkeys(product.batch if self._plan.group_stride else (), 0)
+            operand = Rewriter(product.at_row(block.top + row) | first_group)(first)
         else:
             operand = load(
                 self._copy_rows(block), [(row * product.depth + product.step) * product.group]
@@ -220,9 +241,10 @@ class ProductWriter:
         with ExitStack() as stack:
             stack.enter_context(source.loop(tile))
             source.remember(slot, "0")
+            emitter = Emitter(source, Lanes(slot, TALLEST_TILE))
+            emitter.values(self._row_coordinates(operand, slot))
             for tap in self._taps:
                 stack.enter_context(source.loop(tap.dim))
-            emitter = Emitter(source, Lanes(slot, TALLEST_TILE))
             along = (k for k in (*product.steps, product.inner_loop) if k not in self._taps)
             [offsets] = emitter.values([scalar(Rewriter(dict.fromkeys(along, 0)).size(offset))])
             starts = f"address({source.buffer(padded.access.source)}, {offsets})"
@@ -236,11 +258,20 @@ class ProductWriter:
             source.line(f"store({source.buffer(table)}, {at}, {TALLEST_TILE}, {starts})")
         return table, step
 
+    def _row_coordinates(self, operand: Expr, slot: Index) -> list[Expr]:
+        """Return the divisions that all taps share. LLVM would not move them out of a loop."""
+        steps = {*self._product.steps, self._product.inner_loop}
+        sizes = (size for part in subexpressions(operand) for size in part.sizes)
+        calls = (x for x in dims.nested_atoms(*sizes) if dims.as_call(x, "//", "%"))
+        return [scalar(x.dim) for x in calls if slot in x.variables and not steps & x.variables]
+
     def _padding(self, padded: PaddedLoad) -> Value | None:
         """Return a row that stands for all those outside the input."""
         if not padded.conditions:
             return None
-        length = self._product.inner_loop.extent * self._product.group
+        product = self._product
+        groups = extent_of(product.batch) if self._plan.group_stride else 1
+        length = groups * product.inner_loop.extent * product.group
         row, at = (
             self._source.scratch("padding", padded.fill.dtype, length),
             dims.index("k", length),
@@ -261,7 +292,7 @@ class ProductWriter:
         self._write([row, *(k.dim for k in nest.axes)], nest.stores)
         return copy
 
-    def _write_tiles(self, block: Block, operands: _Operands, width: Size) -> None:
+    def _write_tiles(self, block: Block, operands: _Operands) -> None:
         """A deep panel is taken in parts that fit the cache, each by all the block's tiles."""
         source, product, height = self._source, self._product, self._height
         parts, length = self._plan.parts, self._plan.part_length
@@ -277,11 +308,13 @@ class ProductWriter:
             with source.loop(tile):
                 rows = source.let("height", dims.minimum(height, block.count - tile * height))
                 at = 0 if parts == 1 else tile * height * product.width
-                call = TileCall(block, tile, tiles, start, length, rows, width, sums, at)
-                self._multiply(call, operands, resume=part)
-                is_last = f"if {source.size(part)} == {parts - 1}"
-                with source.block(is_last) if parts > 1 else source.scope():
-                    self._finish(call)
+                with self._each_panel():
+                    width = self._width()
+                    call = TileCall(block, tile, tiles, start, length, rows, width, sums, at)
+                    self._multiply(call, operands, resume=part)
+                    is_last = f"if {source.size(part)} == {parts - 1}"
+                    with source.block(is_last) if parts > 1 else source.scope():
+                        self._finish(call)
 
     def _write_quantized_tiles(
         self, block: Block, operands: QuantizedOperands, width: Size
@@ -310,6 +343,7 @@ class ProductWriter:
         skipped *= operands.row_step
         if self._plan.tile.is_depthwise:
             depth, skipped = 1, product.panel * product.width
+        skipped += self._plan.group_stride * self._with_batch(0, 1)
         panel_step = stride_along(operands.offset, product.steps[-1])
         assert panel_step is not None
         origin: dict[Atom, Size] = dict.fromkeys((*product.steps, product.lane), 0)

@@ -78,12 +78,16 @@ class Product:
     def fills_vectors(self) -> bool:
         return self.column.extent % self.tile.lanes == 0
 
-    @property
+    @cached_property
     def taps(self) -> tuple[Index, ...]:
         """The steps for which each row has an address of its own. The others run along it."""
         if self.tile.form == "amx":
             return ()
-        return self.steps if self.tile.is_depthwise else self.steps[:-1]
+        if self.tile.is_depthwise:
+            return self.steps
+        rows = self.row_operand
+        is_one_run = isinstance(rows, Load) and even_stride(rows.indices[0], self.steps) is not None
+        return () if is_one_run else self.steps[:-1]
 
     @property
     def inner_loop(self) -> Index:
@@ -107,6 +111,15 @@ class Product:
 
     def by_lane(self, expr: Expr) -> Expr:
         return Rewriter({self.column: self.panel * self.width + self.lane.dim})(expr)
+
+
+def even_stride(offset: Size, steps: tuple[Index, ...]) -> Size | None:
+    """Return how far an offset moves from each step to the next, if that is always the same."""
+    strides = [stride_along(offset, loop) for loop in steps]
+    if (last := strides[-1]) is None:
+        return None
+    is_even = strides == [last * extent_of(steps[n + 1 :]) for n in range(len(steps))]
+    return last if is_even else None
 
 
 def as_product(nest: Nest, cpu: Cpu) -> Product | None:

@@ -11,7 +11,7 @@ from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size, Symbol
 from onnxc.ir.symbolic.indexing import stride_along
 from onnxc.ir.symbolic.polynomial import variables_of
-from onnxc.targets.cpu.schedules.gemm.matching import Product
+from onnxc.targets.cpu.schedules.gemm.matching import Product, even_stride
 
 
 def panels_in_place(product: Product) -> Load | None:
@@ -23,10 +23,7 @@ def panels_in_place(product: Product) -> Load | None:
         return None
     access = cast(Load, product.at_member(access, 0))
     [offset] = access.indices
-    strides = [stride_along(offset, loop) for loop in steps]
-    if stride_along(offset, product.lane) != product.group or strides[-1] is None:
-        return None
-    if strides != [strides[-1] * extent_of(steps[n + 1 :]) for n in range(len(steps))]:
+    if stride_along(offset, product.lane) != product.group or even_stride(offset, steps) is None:
         return None
     return access if product.fills_vectors or dims.in_range(offset, access.source.size) else None
 
@@ -64,6 +61,17 @@ def rows_in_place(product: Product) -> PaddedLoad | None:
     if padded.conditions or product.tile.is_depthwise:
         return padded if stride == product.group else None
     return padded if _is_fixed(stride) else None
+
+
+def group_stride(product: Product, rows: PaddedLoad) -> int:
+    """Return how far apart the groups of a convolution lie within each row, or else 0."""
+    if len(product.batch) != 1 or not product.rows or product.tile.form == "amx":
+        return 0
+    [group], [offset] = product.batch, rows.access.indices
+    stride, length = stride_along(offset, group), product.inner_loop.extent * product.group
+    if not isinstance(stride, int) or any(group in test.variables for test in rows.conditions):
+        return 0
+    return stride if stride == length else 0
 
 
 def _holds_words(product: Product, access: Load) -> bool:

@@ -21,6 +21,7 @@ from onnxc.targets.cpu.schedules.gemm.quantized import QuantizedProduct, as_quan
 
 _FEW_ROWS = 16  # up to this many, panels are read where they lie, however far apart their rows are
 _MOST_STREAMED_ROWS = 3
+_BAND_BYTES = 16 << 10  # half of a first-level cache
 _MOST_PARTS = 256  # their sums are added one after another
 _TASKS_PER_THREAD = 4
 
@@ -33,7 +34,9 @@ class Plan:
     are read in place, or made in scratch memory by a copy or by decoding. `panel_load` is then the
     load that is read in place, or the codes. Up to `direct_rows` rows skip the microkernel and that
     memory. The outermost step is cut into `parts` of `part_length`, whose panels fit the cache.
-    If all the panels together do, they are `resident`. A task has at most `block` rows.
+    If all the panels together do, they are `resident`. A task has at most `block` rows,
+    and each tile of them passes over a `band` of panels. If the batch is the groups of a
+    convolution, these lie `group_stride` apart in each row, and share one table of addresses.
     """
 
     product: Product
@@ -46,6 +49,12 @@ class Plan:
     part_length: Size
     resident: bool
     block: int
+    band: int = 1
+    group_stride: int = 0
+
+    @property
+    def bands(self) -> Size:
+        return dims.ceil_div(self.product.panels, self.band)
 
     @property
     def cycles(self) -> Size:
@@ -69,6 +78,7 @@ class Plan:
             f"microkernel {self.tile.name}, summing in {short_type(product.dtype)}",
             f"rows {'in place' if self.rows else 'copied'}",
             f"panels {self.panels}" + ", resident in the cache" * self.resident,
+            f"bands of {self.band} panels" * (self.band > 1),
             f"K in {self.parts} parts" * (self.parts > 1),
             f"no microkernel while M <= {self.direct_rows}" * bool(self.direct_rows),
         ]
@@ -93,7 +103,11 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
     rows = operands.rows_in_place(product)
     in_place, codes = _worth_reading_in_place(product), operands.panel_codes(product)
     if product.tile.is_depthwise:
-        if not (product.rows and rows and (product.fills_vectors or cpu.has_masks)):
+        if not (
+            product.rows
+            and rows
+            and cpu.suits_depthwise(product.tile, product.column, product.steps)
+        ):
             return None
     elif not product.rows and in_place is None and codes is None:
         return None
@@ -101,17 +115,20 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
     panel_bytes = row_bytes * dims.typical(product.column.extent)
     resident = in_place is not None and panel_bytes <= cpu.cache_bytes // 2
     parts, part_length = _parts(product, cpu)
+    tile, is_copied = product.tile, in_place is None and codes is None
     return Plan(
         product,
         _with_strides(product, rows, in_place),
         rows,
-        "in place" if in_place is not None else "copied" if codes is None else "decoded",
+        "in place" if in_place is not None else "copied" if is_copied else "decoded",
         codes if in_place is None else in_place,
         0 if in_place is not None else 1 if codes is None else _MOST_STREAMED_ROWS,
         parts,
         part_length,
         resident,
-        _tallest_block(product.tile, row_bytes, resident, cpu),
+        _tallest_block(tile, row_bytes, resident, cpu),
+        _band(product, row_bytes) if parts == 1 and (tile.is_depthwise or is_copied) else 1,
+        operands.group_stride(product, rows) if rows and in_place is not None else 0,
     )
 
 
@@ -165,6 +182,20 @@ def _parts(product: Product, cpu: Cpu) -> tuple[int, Size]:
     if product.tile.form == "amx" and len(product.steps) == 1:
         length += -length % MATRIX_SIDE
     return -(-extent // length), min(length, extent)
+
+
+def _band(product: Product, column_bytes: int) -> int:
+    """Shallow products wait for memory, which is fastest when each row is walked from end to end.
+
+    With few rows, the panels must make the tasks instead.
+    """
+    tile, panels = product.tile, product.panels
+    if tile.has_marks or tile.form == "amx" or dims.at_most(extent_of(product.rows), _FEW_ROWS):
+        return 1
+    most = max(_BAND_BYTES // (column_bytes * tile.width), 1)
+    if not isinstance(panels, int):
+        return most
+    return -(-panels // -(-panels // most))
 
 
 def _tallest_block(tile: Tile, row_bytes: int, resident: bool, cpu: Cpu) -> int:

@@ -28,7 +28,7 @@ def fetch_ahead(
         return _next_codes(source, product, call, plan.panel_load, steps)
     if panels in originals and originals[panels].data is not None:
         share = dims.minimum(dims.ceil_div(step_items, call.tiles), most // item)
-        at = start + steps * (step_items + call.tile * share)
+        at = start + steps * (step_items * plan.band + call.tile * share)
         choices.append([f"address({source.buffer(panels)}, {size(at)})", size(share * item)])
     store = product.nest.stores[0]
     if plan.resident and store.buffer in originals and product.rows:
