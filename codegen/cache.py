@@ -85,6 +85,7 @@ class Cache:
 
     def keep_artifact(self, key: str, artifact: Artifact) -> None:
         if artifact.weights.size > SIZE_LIMIT * 0.9:  # it would only push the rest out
+            _log.warning("the model is too large to cache: save it, so that it compiles only once")
             return
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 Source = Annotated[str, Argument(help="A model's folder, hf://owner/repo, or a saved generator.")]
 _COMPILE_FLAGS = ("target", "arch", "precision", "device")
 
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
 
 def _open(
     source: Source,
@@ -62,7 +64,7 @@ def _settings(
         if not has_value:
             raise InputError(f"--set takes a name and a value, as in top_p=0.9, got {flag!r}")
         try:
-            settings[name] = json.loads(text)
+            settings[name] = json.loads(_PYTHON_WORDS.get(text, text))
         except ValueError:
             settings[name] = text
     return settings

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from rich.text import Text
 from onnxc.tools.wording import printable
 
 _UNLIMITED_WIDTH = 10_000
+# What could drive a terminal or reorder its text. Joiners and other spaces belong to the language.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escape_what_cannot_be_encoded() -> None:
@@ -28,7 +31,7 @@ def say(text: str = "", style: str = "") -> None:
 
 def write(text: str) -> None:
     """Show a part of a text at once."""
-    sys.stdout.write("".join(c if c in "\n\t" else printable(c) for c in text))
+    sys.stdout.write(_CONTROLS.sub(lambda found: printable(found[0]), text))
     sys.stdout.flush()
 
 

@@ -18,6 +18,7 @@ from onnxc.runtime.python_steps.custom import find_custom_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+OWN_DOMAIN = "onnxc"  # of the operators that only the compiler itself puts in a model
 # The domains of operators on layouts that ONNX Runtime chose for the machine that it ran on.
 _MACHINE_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 

@@ -39,7 +39,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
             )
-        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError) as error:
+        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the chat template fails on these messages: {error}") from error
 
 

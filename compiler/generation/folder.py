@@ -51,18 +51,20 @@ class ModelFiles:
 
 
 class Folder:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> None:
         self._label = repr(os.fspath(source))
+        self._file = None if file is None else Path(file).as_posix()
+        self._home = posixpath.dirname(self._file or "")
         remote = hub.files_in(source)
-        self._files = _local_files(Path(source)) if remote is None else remote
+        self._files = _local_files(Path(source), self._home) if remote is None else remote
         self._config, self._genai = self._json("config.json"), self._json("genai_config.json")
 
-    def model_files(self, file: str | os.PathLike[str] | None) -> ModelFiles:
+    def model_files(self) -> ModelFiles:
         """An encoder is taken in the decoder's variant, such as `_quantized`, if there is one."""
         genai = self._genai.get("model", {}).get("decoder", {})
-        decoder = self._decoder(genai.get("filename") if file is None else Path(file).as_posix())
+        decoder = self._decoder(genai.get("filename") if self._file is None else self._file)
         if named := self._genai.get("model", {}).get("encoder", {}).get("filename"):
-            if named not in self._files:
+            if (named := posixpath.join(self._home, named)) not in self._files:
                 raise ModelError(f"{self._label} is an encoder-decoder, but has no {named!r}")
             return ModelFiles(
                 self._files[decoder], self._files[named], None, genai.get("head_size")
@@ -103,9 +105,9 @@ class Folder:
 
     def description(self) -> Description:
         settings, genai = self._json("tokenizer_config.json"), self._genai.get("model", {})
-        tokens = self._json("special_tokens_map.json") | settings
+        tokens = self._json("special_tokens_map.json") | {k: x for k, x in settings.items() if x}
         special = {key: tokens[key] for key in _TOKEN_KEYS if tokens.get(key)}
-        config = self._config | self._config.get("text_config", {}) | genai
+        config = self._config | (self._config.get("text_config") or {}) | genai
         # Relative positions, as T5 has them, set no limit.
         limits = (
             () if "relative_attention_num_buckets" in config else map(config.get, _CONTEXT_KEYS)
@@ -131,8 +133,12 @@ class Folder:
         return found or self._json("chat_template.json").get("chat_template")
 
     def _text(self, name: str) -> str | None:
+        """A variant in a folder of its own may have its own files there."""
+        name = own if (own := posixpath.join(self._home, name)) in self._files else name
         try:
-            return hub.fetch(self._files[name]).read_text("utf-8") if name in self._files else None
+            return (
+                hub.fetch(self._files[name]).read_text("utf-8-sig") if name in self._files else None
+            )
         except (OSError, UnicodeError) as error:
             raise ModelError(f"cannot read {name} in {self._label}: {error}") from error
 
@@ -146,9 +152,10 @@ class Folder:
         return contents
 
 
-def _local_files(folder: Path) -> dict[str, str]:
+def _local_files(folder: Path, home: str) -> dict[str, str]:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise ModelError(f"{str(folder)!r} {problem}: give a model's folder, or a saved generator")
-    found = (path for pattern in ("*", "*/*.onnx") for path in folder.glob(pattern))
+    found = [*folder.glob("*"), *folder.glob("*/*.onnx"), *(folder / home).glob("*")]
+    found = [path for path in found if path.is_relative_to(folder)]
     return {path.relative_to(folder).as_posix(): str(path) for path in found}

@@ -74,8 +74,8 @@ class Generator:
         else:
             from onnxc.generation.programs.compiling import Recipe, compiled
 
-            folder = Folder(source)
-            files, description = folder.model_files(file), folder.description()
+            folder = Folder(source, file)
+            files, description = folder.model_files(), folder.description()
             self._tokenizer = Tokenizer(description)
             texts = [calibration] if isinstance(calibration, str) else calibration
             samples = None if texts is None else list(map(self._tokenizer.encode, texts))
@@ -159,7 +159,7 @@ class Generator:
         if not isinstance(inputs, Mapping | None):
             raise InputError(f"inputs must be a dictionary, got a {type(inputs).__name__}")
         if self._encoder:
-            state = self._decoder.start(self._encoder.run(tokens, inputs or {}))
+            state = self._decoder.start(self._encoded(self._encoder, tokens, inputs or {}))
             tokens = self._decoder_prompt(state, settings)
         else:
             if inputs:
@@ -172,6 +172,22 @@ class Generator:
         schema, room = settings.json_schema, self._room(len(tokens), settings)
         grammar = None if schema is None else self._grammars.of(schema, settings.eos_token_id)
         return state, Continuation(tokens, room, settings, self._tokenizer, grammar)
+
+    def _encoded(self, encoder: Encoder, tokens: list[int] | None, inputs: Inputs) -> Inputs:
+        """An encoder need not share the decoder's limits, so those only explain its failures."""
+        if tokens and min(tokens) < 0:  # which a Gather would count from the end
+            self._check_tokens(tokens)
+        try:
+            return encoder.run(tokens, inputs)
+        except InputError:
+            if tokens and encoder.takes_tokens:
+                self._check_tokens(tokens)
+                self._check_length(len(tokens), spare=0)
+            raise
+
+    def _check_length(self, used: int, spare: int) -> None:
+        if (context := self._description.context) and used + spare > context:
+            raise InputError(f"the prompt has {used} tokens, and the model's context is {context}")
 
     def _decoder_prompt(self, state: State, settings: Settings) -> list[int]:
         starts = settings.decoder_start_token_id, settings.bos_token_id
@@ -191,8 +207,9 @@ class Generator:
     def _room(self, used: int, settings: Settings) -> int:
         """Return the most new tokens."""
         context, longest = self._description.context, settings.max_length
-        if context and used >= context:
-            raise InputError(f"the prompt has {used} tokens, and the model's context is {context}")
+        self._check_length(used, spare=1)
+        if longest and whisper.is_whisper(self._description.defaults):
+            longest += used  # as in transformers, its first tokens do not count
         if longest and used >= longest and not settings.max_new_tokens:
             raise InputError(f"the prompt has {used} tokens, and max_length is {longest}")
         asked = settings.max_new_tokens or (longest and longest - used)

@@ -71,7 +71,7 @@ def _text() -> Any:
 class Settings:
     max_new_tokens: int | None = _count(None, least=1)
     max_length: int | None = _count(None, least=1)
-    min_new_tokens: int = _count(0)
+    min_new_tokens: int | None = _count(None)  # which overrides min_length
     min_length: int = _count(0)
     stop_strings: Sequence[str] = _setting(
         (), "text, or a list of it", _are(lambda x: isinstance(x, str) and x != "")
@@ -106,7 +106,7 @@ class Settings:
 
     bos_token_id: int | None = _count(None)
     eos_token_id: Sequence[int] = _ids()
-    pad_token_id: int | None = _count(None)  # no result is padded
+    pad_token_id: Sequence[int] = _ids()  # no result is padded
     decoder_start_token_id: int | None = _count(None)
     forced_bos_token_id: int | None = _count(None)
     forced_eos_token_id: Sequence[int] = _ids()
@@ -121,8 +121,10 @@ class Settings:
             close = " or ".join(get_close_matches(name, known))
             hint = f"did you mean {close}?" if close else f"the settings are {', '.join(known)}"
             raise InputError(f"there is no setting {name!r}: {hint}")
-        # Some folders have -1 for a token that they lack.
-        stated = {name: x for name, x in defaults.items() if name in known and x != -1}
+        stated = {name: x for name, x in defaults.items() if name in known}
+        # Some folders have -1 for a token that they lack, or for no limit on the likeliest.
+        stated |= {name: None for name, x in stated.items() if x == -1 and name.endswith("_id")}
+        stated |= {"top_k": 0} if stated.get("top_k") == -1 else {}
         if "max_length" in given:
             stated.pop("max_new_tokens", None)
         chosen: dict[str, Any] = {"top_k": 0} if given.get("top_k", 0) is None else {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
@@ -101,11 +101,11 @@ class TextCursor:
     done: int = 0
 
     def advanced(
-        self, tokenizer: Tokenizer, tokens: Sequence[int], is_last: bool
+        self, decode: Callable[[Sequence[int]], str], tokens: Sequence[int], is_last: bool
     ) -> tuple[TextCursor, str]:
         """Return the new text, which waits for more tokens while it ends within a character."""
-        known = tokenizer.decode(tokens[self.start : self.done])
-        text = tokenizer.decode(tokens[self.start :])[len(known) :]
+        known = decode(tokens[self.start : self.done])
+        text = decode(tokens[self.start :])[len(known) :]
         if not text or (text.endswith(_UNFINISHED) and not is_last):
             return self, ""
         return replace(self, start=self.done, done=len(tokens)), text

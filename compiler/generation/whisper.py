@@ -21,7 +21,9 @@ _NAMES = """
     sa sanskrit, sd sindhi, si sinhala, sk slovak, sl slovenian, sn shona, so somali, sq albanian,
     sr serbian, su sundanese, sv swedish, sw swahili, ta tamil, te telugu, tg tajik, th thai,
     tk turkmen, tl tagalog, tr turkish, tt tatar, uk ukrainian, ur urdu, uz uzbek, vi vietnamese,
-    yi yiddish, yo yoruba, yue cantonese, zh chinese, zh mandarin
+    yi yiddish, yo yoruba, yue cantonese, zh chinese, zh mandarin, ca valencian, nl flemish,
+    ht haitian, lb letzeburgesch, ps pushto, pa panjabi, ro moldavian, ro moldovan, si sinhalese,
+    es castilian
 """
 _CODES = {name: code for code, name in (x.split(maxsplit=1) for x in _NAMES.strip().split(","))}
 _MULTILINGUAL_VOCABULARY = 51865  # the models for English alone have one token fewer
@@ -68,6 +70,10 @@ def forced_tokens(
         stated = [_language(settings.language, languages)]
     language = next((x for x in stated if x in languages.values()), None)
     return [language or max(languages.values(), key=first_logits().__getitem__), task, *last]
+
+
+def is_whisper(config: Mapping[str, Any]) -> bool:
+    return "no_timestamps_token_id" in config
 
 
 def refuse_language(settings: Settings) -> None:

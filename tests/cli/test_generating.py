@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnxc
+from onnxc.cli import terminal
 
 from support.generators import WIDTH, decoder, write_encoder_decoder, write_folder
 from support.models import floats
@@ -32,6 +33,11 @@ def test_generate_streams_and_ends_with_its_speed(cli, generator):
 
 def test_a_model_cannot_steer_the_terminal(cli, generator):
     assert cli("generate tiny a -n 1 --set forced_eos_token_id=27").out == "\\x1b\n"
+
+
+def test_joiners_and_wide_spaces_are_text(capsys):
+    terminal.write(text := "a\u200cb\u200d\xa0\u3000\t\n")
+    assert capsys.readouterr().out == text
 
 
 def test_chat_remembers_the_conversation(cli, generator, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxc.frontend.registry import definitions
+from onnxc.frontend.registry import OWN_DOMAIN, definitions
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARKER = "<!-- The rest is generated: python tests/conformance/operators_page.py -->\n"
@@ -22,7 +22,7 @@ def schemas():
 
 def _rows():
     standard, defined = schemas(), definitions()
-    for key in sorted({*standard, *defined}):
+    for key in sorted(key for key in {*standard, *defined} if key[0] != OWN_DOMAIN):
         versions = [schema.since_version for schema in standard[key]]
         if key in defined:
             since = max(min(d.since for d in defined[key]), min(versions, default=1))

@@ -6,7 +6,17 @@ import pytest
 
 import onnxc
 
-from support.generators import Oracle, decoder, merged, prompt_of, rescaling, write_folder
+from support.generators import (
+    VOCABULARY,
+    WIDTH,
+    Oracle,
+    decoder,
+    merged,
+    prompt_of,
+    rescaling,
+    write_folder,
+)
+from support.models import parse, reference
 
 ENDLESS = {"eos_token_id": None}
 
@@ -92,6 +102,52 @@ def test_keys_are_computed_again_where_the_model_rescales_its_positions(tmp_path
         check(prompt, result)
     for prompt in prompts[1:3]:
         check(prompt, generator.generate(prompt, num_beams=3, **settings), is_greedy=False)
+
+
+def test_a_cache_that_is_converted_at_both_ends_is_updated_in_place(tmp_path, oracle):
+    model = decoder("concat")
+    graph, double = model.graph, onnx.TensorProto.DOUBLE
+    states = [x for x in (*graph.input, *graph.output) if "." in x.name]
+    for names in (x for node in graph.node for x in (node.input, node.output)):
+        names[:] = [f"{x}_inner" if "." in x else x for x in names]
+    for info in states:
+        info.type.tensor_type.elem_type, ends = double, ([info.name], [f"{info.name}_inner"])
+        if info.name.startswith("past"):
+            graph.node.insert(0, onnx.helper.make_node("Cast", *ends, to=onnx.TensorProto.FLOAT))
+        else:
+            graph.node.append(onnx.helper.make_node("Cast", *ends[::-1], to=double))
+    generator = opened(tmp_path, model)
+    assert kernels(generator).count("update") == 4
+    oracle.check(prompt_of(9), generator.generate(prompt_of(9), max_new_tokens=4))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_dynamic_quantization_is_as_if_each_token_came_alone(tmp_path, is_fused):
+    model = decoder("concat")
+    codes = np.random.default_rng(0).integers(-60, 60, (WIDTH, VOCABULARY), np.int8)
+    text = """(float[B, L, W] x2) => (float[B, L, V] logits) { %s }""" % (
+        "logits = com.microsoft.DynamicQuantizeMatMul(x2, codes, step)"
+        if is_fused
+        else """bytes, unit, origin = DynamicQuantizeLinear(x2)  both = Mul(unit, step)
+            whole = MatMulInteger(bytes, codes, origin)  wide = Cast<to=1>(whole)
+            logits = Mul(wide, both)"""
+    )
+    head = parse(text, codes=codes, step=np.float32(0.005))
+    del model.graph.node[-1]
+    body = onnx.ModelProto.FromString(model.SerializeToString())
+    body.graph.output[0].CopyFrom(head.graph.input[0])
+    model.graph.node.extend(head.graph.node)
+    model.graph.initializer.extend(head.graph.initializer)
+
+    prompts = [prompt_of(length) for length in (9, 4, 30)]
+    results = opened(tmp_path, model).generate_batch(prompts, max_new_tokens=3, **ENDLESS)
+    errors = []
+    for prompt, result in zip(prompts, results, strict=True):
+        rows = Oracle(body).logits(prompt + result.tokens)[len(prompt) - 1 : -1]
+        for row, logprob in zip(rows.astype(np.float32), result.logprobs, strict=True):
+            [[[logits]]] = reference(head, {"x2": row[None, None]})
+            errors.append(abs(logprob - logits.max() + np.logaddexp.reduce(logits)))
+    assert sorted(errors)[-2] < 1e-5  # one code may be at a tie
 
 
 def test_a_cache_of_halves(folder, oracle):

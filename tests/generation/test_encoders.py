@@ -38,6 +38,9 @@ def test_sources_of_text(tmp_path, target):
     together = generator.generate_batch(prompts, max_new_tokens=5)
     for prompt, result in zip(prompts * 2, alone + together, strict=True):
         text_oracle(prompt).check([START], result)
+    for token in -1, 9999:
+        with pytest.raises(onnxc.InputError, match=f"no token {token}"):
+            generator.generate([1, token])
     state, _ = generator._prepared(prompts[0], None, generator._settings({}))
     generator._decoder.read(state, [START])
     three = generator._decoder.joined([(state, 0)] * 3).tensors
@@ -65,6 +68,7 @@ def test_whisper_is_told_its_language_or_detects_it(tmp_path):
         detected.add(language := max(LANGUAGES.values(), key=oracle.logprobs([START])[0].item))
         oracle.check([START, language, TRANSCRIBE, NO_TIMESTAMPS], result)
     assert len(detected) > 1
+    assert len(generator.generate(inputs=feed, eos_token_id=None).tokens) == 8
     for name in "fr", "French", "<|fr|>":
         result = generator.generate(inputs=feed, language=name, task="translate")
         oracle.check([START, LANGUAGES["<|fr|>"], TRANSLATE, NO_TIMESTAMPS], result)

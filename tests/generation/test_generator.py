@@ -135,6 +135,14 @@ def test_a_variant_on_the_hub_with_its_own_defaults(
     assert "onnx/model_fp16.onnx" not in hub.fetched and "typical_p" in caplog.text
 
 
+def test_a_variant_in_a_folder_of_its_own(generator, folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "cpu" / "int4")
+    variant = onnxc.Generator(tmp_path, file="cpu/int4/model.onnx")
+    assert (
+        variant.generate("a", max_new_tokens=3).text == generator.generate("a", max_length=4).text
+    )
+
+
 def test_calibration_takes_texts(folder, oracle):
     rounded = onnxc.Generator(folder, precision="int8", calibration=["Some text", "and more " * 70])
     result = rounded.generate("Some", max_new_tokens=1)

@@ -2,16 +2,20 @@
 
 import itertools
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import onnxc
+from onnxc.generation.folder import Description
 from onnxc.generation.search import sampling
+from onnxc.generation.search.continuation import Continuation
 from onnxc.generation.settings import Settings
+from onnxc.generation.text import Tokenizer
 
-from support.generators import CONTEXT, END, VOCABULARY, prompt_of
+from support.generators import CONTEXT, END, START, VOCABULARY, prompt_of, tokenizer
 
 PROMPT = prompt_of(6)
 
@@ -31,6 +35,8 @@ def test_lengths_and_ends(generator):
             generator.generate(PROMPT, **least, **only(END, 7), max_new_tokens=3).tokens == [7] * 3
         )
     assert generator.generate(PROMPT, min_new_tokens=2, eos_token_id=free.tokens[2]) == ended
+    early = generator.generate(PROMPT, min_length=30, min_new_tokens=0, eos_token_id=free.tokens[2])
+    assert early == ended
     full = generator.generate(prompt_of(CONTEXT - 2), max_new_tokens=9, eos_token_id=None)
     assert (len(full.tokens), full.finish_reason) == (2, "length")
 
@@ -80,6 +86,40 @@ def test_stop_strings_end_the_text_with_the_token_that_completes_one(generator):
     schema = {"const": "ab, é! and on"}
     result = generator.generate(PROMPT, json_schema=schema, stop_strings=["zz", "b, é"])
     assert (result.text, result.finish_reason) == ('"ab, é', "stop")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "stop", "kept"),
+    [("a", "😊\n a", "\n", "😊\n"), ("\n", "😊 a", "\n", "😊 a"), ("a龘", "龖 a", "龘龖", "龖")],
+)
+def test_stop_strings_where_characters_fall_back_to_bytes(prompt, text, stop, kept):
+    contents = tokenizer() | {"pre_tokenizer": None, "added_tokens": []}
+    contents["model"] |= {"vocab": {f"<0x{n:02X}>": n for n in range(256)}, "byte_fallback": True}
+    contents["decoder"] = {"type": "ByteFallback"}
+    words = Tokenizer(Description(json.dumps(contents), None, {}, {}, None))
+    tokens = list(text.encode())
+    going = Continuation(
+        [*prompt.encode()], len(tokens), Settings(stop_strings=[stop]), words, None
+    )
+    while not going.finish_reason:
+        going.append(tokens[len(going.tokens)], 0.0)
+    assert going.result().text == kept
+
+
+def test_a_schema_after_a_forced_token_and_with_metaspace(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": True}
+    contents = tokenizer() | {"pre_tokenizer": spaces, "decoder": spaces}
+    contents["model"]["vocab"]["▁"] = contents["model"]["vocab"].pop("Ġ")
+    (tmp_path / "tokenizer.json").write_text(json.dumps(contents), "utf-8-sig")
+    settings = {"json_schema": {"const": "a b"}, "forced_bos_token_id": START}
+    assert onnxc.Generator(tmp_path).generate([1], **settings).text == '"a b"'
+
+
+def test_a_folder_may_turn_settings_off_with_minus_one():
+    stated = {"length_penalty": -1.0, "top_k": -1, "bos_token_id": -1, "pad_token_id": [1, 2]}
+    settings = Settings.of(stated, {})
+    assert (settings.length_penalty, settings.top_k, settings.bos_token_id) == (-1, 0, None)
 
 
 def test_json_schema(generator):

@@ -17,11 +17,9 @@ from onnxc.driver.options import Options
 from onnxc.driver.pipeline import Build, build
 from onnxc.driver.progress import progress_line
 from onnxc.errors import UnsupportedError
-from onnxc.frontend.files.protos import element_type, initializers
-from onnxc.frontend.files.reader import read_model
-from onnxc.frontend.nodes import walk
+from onnxc.frontend.files.protos import element_type
 from onnxc.frontend.signature import declared_shape
-from onnxc.generation.programs import ports
+from onnxc.generation.programs import editing, ports
 from onnxc.generation.programs.compiling import Recipe
 from onnxc.generation.programs.ports import DecoderNotes
 from onnxc.ir.dtypes import DType
@@ -42,7 +40,7 @@ _LONGEST_SAMPLE = 512
 
 
 def build_encoder(path: Path, recipe: Recipe) -> Artifact:
-    model, options = _read(path), _options(recipe, {})
+    model, options = editing.read(path), _options(recipe, {})
     if recipe.calibration is not None:
         inputs = {x.name: _dtype(x) for x in model.graph.input}
         if inputs.keys() - {ports.MASK} != {ports.TOKENS}:
@@ -56,9 +54,9 @@ def build_encoder(path: Path, recipe: Recipe) -> Artifact:
 
 def build_projector(path: Path, recipe: Recipe) -> Artifact:
     """Keep of a decoder without a past only the outputs that are cross-attention's next inputs."""
-    model = _read(path)
+    model = editing.read(path)
     inputs = {x.name: x for x in model.graph.input}
-    _keep(model.graph.output, [x.name for x in model.graph.output if _is_cross(x.name)])
+    editing.keep(model.graph.output, [x.name for x in model.graph.output if _is_cross(x.name)])
     if not model.graph.output:
         raise _cannot_drive(path, "returns no keys and values of cross-attention")
     idle = inputs.keys() - {ports.ENCODER_STATES, ports.ENCODER_MASK}
@@ -73,7 +71,7 @@ def _feeding_decoder(artifact: Artifact) -> Artifact:
 
 
 def build_decoder(path: Path, recipe: Recipe) -> Artifact:
-    model = _read(path)
+    model = editing.read(path)
     inputs = {x.name: x for x in model.graph.input}
     constants = {
         name: _filled(inputs.pop(name), fill)
@@ -81,7 +79,9 @@ def build_decoder(path: Path, recipe: Recipe) -> Artifact:
         if name in inputs
     }
     states = _keep_logits_and_states(model, path)
-    _keep_all_rows(model)
+    editing.keep_all_rows(model)
+    editing.quantize_by_tokens(model)
+    editing.skip_casts(model, states)
     options = _options(recipe, constants)
     calls = _Calls(inputs, states, recipe, path)
     if recipe.calibration is not None and not any(map(_is_cross, inputs)):
@@ -101,29 +101,8 @@ def build_decoder(path: Path, recipe: Recipe) -> Artifact:
     return replace(result.artifact, notes={**result.artifact.notes, "decoder": asdict(notes)})
 
 
-def _read(path: Path) -> onnx.ModelProto:
-    """Weights that are also inputs are frozen, and tensors get the names that Optimum gives."""
-    model = read_model(path)
-    stored = initializers(model.graph)
-    _keep(model.graph.input, [x.name for x in model.graph.input if x.name not in stored])
-    infos = *model.graph.input, *model.graph.output
-    if renamed := {x.name: new for x in infos if (new := ports.usual_name(x.name)) != x.name}:
-        for node in walk(model.graph.node):
-            for names in node.input, node.output:
-                names[:] = [renamed.get(name, name) for name in names]
-        for info in infos:
-            info.name = renamed.get(info.name, info.name)
-    return model
-
-
 def _runs(texts: Iterable[Sequence[int]], most: int) -> list[Sequence[int]]:
     return [text[at : at + most] for text in texts for at in range(0, len(text), most)]
-
-
-def _keep(infos: Any, names: Sequence[str]) -> None:
-    by_name = {info.name: info for info in infos}
-    del infos[:]
-    infos.extend(by_name[name] for name in names)
 
 
 def _options(recipe: Recipe, constants: Mapping[str, Array]) -> Options:
@@ -172,20 +151,8 @@ def _keep_logits_and_states(model: onnx.ModelProto, path: Path) -> list[str]:
         raise _cannot_drive(path, "takes no past: export it with a task that ends in -with-past")
     if lost := [name for name in states if _STATE.sub("", name) not in presents]:
         raise _cannot_drive(path, f"has no output that follows its input {lost[0]!r}")
-    _keep(graph.output, ["logits", *(presents[_STATE.sub("", name)] for name in states)])
+    editing.keep(graph.output, ["logits", *(presents[_STATE.sub("", name)] for name in states)])
     return states
-
-
-def _keep_all_rows(model: onnx.ModelProto) -> None:
-    """Stop GroupQueryAttention from evicting the rows that have left its window.
-
-    It sees the same keys either way. But a cache that keeps them needs no moving, and can go back
-    to an earlier token.
-    """
-    for node in walk(model.graph.node):
-        for attribute in node.attribute if node.op_type == "GroupQueryAttention" else ():
-            if attribute.name == "sliding_window_cache":
-                attribute.i = 0
 
 
 class _Calls:

@@ -19,6 +19,7 @@ class Encoder:
         self._encoder = Model(encoder, threads, device)
         self._projector = projector and Model(projector, threads, device)
         self._inputs = {info.name: info for info in encoder.inputs}
+        self.takes_tokens = ports.TOKENS in self._inputs
 
     def run(self, tokens: Sequence[int] | None, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Return the decoder's inputs that stay the same from token to token."""

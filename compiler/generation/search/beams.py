@@ -64,6 +64,7 @@ def _successors(beams: Sequence[_Beam], logits: Array) -> Iterator[_Beam]:
     if settings.samples:  # Gumbel noise makes the highest a draw without replacement
         ranking = ranking + beams[0].text.random.gumbel(size=ranking.size)
     places = sampling.best(ranking, max(2, 1 + len(settings.eos_token_id)) * settings.num_beams)
+    places = places[np.argsort(-totals.ravel()[places], kind="stable")]
     for place in places[np.isfinite(ranking[places])].tolist():
         parent, token = divmod(place, totals.shape[1])
         text = beams[parent].text.fork()

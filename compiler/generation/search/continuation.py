@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -55,6 +56,10 @@ class Continuation:
         self.random = np.random.default_rng(settings.seed)
         self._tokenizer, self._grammar = tokenizer, grammar
         self._text, self._cursor = "", TextCursor()
+        # Stop strings are looked for among special tokens too, and may begin in the prompt.
+        self._speller, self._spelled = TextCursor(), ""
+        if settings.stop_strings:
+            self._speller, self._spelled = self._speller.advanced(tokenizer.spelling, prompt, True)
 
     def fork(self) -> Continuation:
         twin = copy(self)
@@ -76,6 +81,7 @@ class Continuation:
         return self.append(token, float(logits[token]) - total)
 
     def append(self, token: int, logprob: float) -> Piece:
+        is_forced = token in self._forced()
         self.history.append(token)
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -83,20 +89,22 @@ class Continuation:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.room:
             self.finish_reason = "length"
-        elif self._grammar:
+        elif self._grammar and not is_forced:
             self._grammar = self._grammar.after(token)
         is_last = self.finish_reason is not None
-        self._cursor, text = self._cursor.advanced(self._tokenizer, self.tokens, is_last)
+        self._cursor, text = self._cursor.advanced(self._tokenizer.decode, self.tokens, is_last)
         self._text += text
         return Piece(text, token)
 
     def _ends_in_stop_string(self) -> bool:
-        """Return whether the last token completes one, which may have begun in the prompt."""
+        """Return whether the last token completes one."""
         if not (stops := self.settings.stop_strings):
             return False
-        recent = self.history[-max(len(stop.encode()) for stop in stops) - 1 :]  # a byte for each
-        text, before = map(self._tokenizer.spelling, (recent, recent[:-1]))
-        return any(text.rfind(stop) > before.rfind(stop) for stop in stops)
+        advanced = partial(self._speller.advanced, self._tokenizer.spelling, self.history)
+        before, (_, new) = self._spelled[-max(map(len, stops)) :], advanced(is_last=True)
+        self._speller, settled = advanced(is_last=False)
+        self._spelled = before + settled
+        return any(stop in (before + new)[max(len(before) + 1 - len(stop), 0) :] for stop in stops)
 
     def constrained(self, logits: Array) -> Array:
         """Return the scores after the penalties, and with -inf for what may not come next."""
@@ -120,7 +128,8 @@ class Continuation:
         )
         if len(self.tokens) == int(is_forced):  # the first token that is chosen
             banned += settings.begin_suppress_tokens
-        if len(self.tokens) < settings.min_new_tokens or len(history) < settings.min_length:
+        least = settings.min_new_tokens
+        if len(history) < settings.min_length if least is None else len(self.tokens) < least:
             banned += settings.eos_token_id
         for *start, last in settings.bad_words_ids:
             is_only_end = not start and last in settings.eos_token_id

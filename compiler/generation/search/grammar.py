@@ -51,7 +51,7 @@ class Grammars:
             raise InputError("json_schema needs an eos_token_id to end the text with")
         try:
             if (key := tuple(ends)) not in self._tables:
-                source = self._tokenizer.source
+                source = _with_plain_decoder(self._tokenizer.source or "")
                 self._tables[key] = llguidance.LLTokenizer(source, eos_token=list(ends))
             text = schema if isinstance(schema, str) else json.dumps(dict(schema))
             rules = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_STYLE)
@@ -60,3 +60,13 @@ class Grammars:
         grammar = Grammar(llguidance.LLMatcher(self._tables[key], rules, log_level=0))
         grammar._check()
         return grammar
+
+
+def _with_plain_decoder(source: str) -> str:
+    """llguidance learns how tokens spell bytes from the decoder, and does not know Metaspace."""
+    contents = json.loads(source)
+    if (decoder := contents.get("decoder") or {}).get("type") != "Metaspace":
+        return source
+    spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+    steps = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]
+    return json.dumps(contents | {"decoder": {"type": "Sequence", "decoders": steps}})

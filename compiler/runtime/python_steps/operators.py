@@ -193,7 +193,9 @@ def _dict_vectorizer(vocabulary: list[int | str], absent: int | str) -> Run:
 
     def run(x: dict[int | str, Any]) -> Array:
         places = [column for key in x for column in columns.get(key, ())]
-        values = np.array([absent, *(x[vocabulary[n]] for n in places)], STRING if absent == "" else None)
+        values = np.array(
+            [absent, *(x[vocabulary[n]] for n in places)], STRING if absent == "" else None
+        )
         row = values[:1].repeat(len(vocabulary))
         row[places] = values[1:]
         return row[None]

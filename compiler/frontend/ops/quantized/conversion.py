@@ -1,10 +1,12 @@
 """Conversions between real numbers and their quantized codes."""
 
+from collections.abc import Callable
+
 from onnxc.frontend.files.protos import element_type
 from onnxc.frontend.ops.cast import converted
 from onnxc.frontend.ops.indexing import require_shape
 from onnxc.frontend.ops.slicing import with_axis
-from onnxc.frontend.registry import operator
+from onnxc.frontend.registry import OWN_DOMAIN, operator
 from onnxc.ir.arithmetic import larger, rint, smaller, where
 from onnxc.ir.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType, highest, is_float, lowest
 from onnxc.ir.expr import Expr, const
@@ -111,12 +113,27 @@ def microsoft_dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, *, axis:
 
 @operator("DynamicQuantizeLinear", since=11)
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    def extremes(_: Shape, k: Shape) -> list[Expr]:
-        return [x[k], x[k]]
+    scale, zero = _grid((), x.shape, lambda _, k: x[k])
+    return quantize(x, scale, zero), scale, zero
 
+
+@operator("DynamicQuantizeRows", domain=OWN_DOMAIN)
+def quantize_rows_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """DynamicQuantizeLinear, as if each row came in a call of its own."""
+    scale, zero = _grid((*x.shape[:-1], 1), x.shape[-1:], lambda i, k: x[(*i[:-1], *k)])
+    return elementwise(lambda a, step, at: encoded(a / step, at), x, scale, zero), scale, zero
+
+
+def _grid(
+    shape: Shape, extents: Shape, element: Callable[[Shape, Shape], Expr]
+) -> tuple[Tensor, Tensor]:
+    """Return the scales and zero points of bytes that span some elements, and zero."""
     least, most = reduce_tuples(
-        (), x.shape, extremes, (0, 0), lambda a, b: (smaller(a[0], b[0]), larger(a[1], b[1]))
+        shape,
+        extents,
+        lambda i, k: [element(i, k)] * 2,
+        (0, 0),
+        lambda a, b: (smaller(a[0], b[0]), larger(a[1], b[1])),
     )
     scale = elementwise(lambda a, b: where(a.equals(b), 1, (b - a) / highest(UINT8)), least, most)
-    zero = elementwise(lambda a, step: encoded(-a / step, const(0, UINT8)), least, scale)
-    return quantize(x, scale, zero), scale, zero
+    return scale, elementwise(lambda a, step: encoded(-a / step, const(0, UINT8)), least, scale)
