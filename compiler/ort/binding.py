@@ -8,10 +8,10 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from onnxc.errors import Error, InputError
-from onnxc.ort import gpus
 from onnxc.ort.exceptions import also
-from onnxc.ort.gpus import Tensor
-from onnxc.ort.memory import array_at
+from onnxc.ort.memory import gpus
+from onnxc.ort.memory.gpus import Tensor
+from onnxc.ort.memory.host import array_at
 from onnxc.ort.options import RunOptions
 from onnxc.ort.running import Runner
 from onnxc.ort.values import OrtValue, checked_shape, gpu_named, memory_dtype, misfit, misuse

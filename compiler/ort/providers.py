@@ -60,9 +60,9 @@ def usable_device(name: str, settings: Settings) -> int:
     return device
 
 
-def callers_stream(name: str, settings: Settings) -> int | None:
-    """Return the stream whose work a run must follow, if the settings name one."""
-    return _number(settings, "user_compute_stream") or None if TARGETS[name] == CUDA else None
+def callers_stream(name: str, settings: Settings) -> int:
+    """Return the stream whose work a run must follow, or 0 if the settings name none."""
+    return _number(settings, "user_compute_stream") if TARGETS[name] == CUDA else 0
 
 
 def _number(settings: Settings, key: str) -> int:

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from onnxc.errors import Error
-from onnxc.ort import gpus
 from onnxc.ort.exceptions import from_running
+from onnxc.ort.memory import gpus
 from onnxc.ort.options import RunOptions
 from onnxc.ort.stopping import require_running, stop_hook, stopped_by
 from onnxc.ort.tracing import Trace
@@ -26,7 +26,7 @@ class Runner:
     It takes tensors that are on `gpu` as they are, after the work so far on the caller's `stream`.
     """
 
-    def __init__(self, model: Model, trace: Trace | None = None, stream: int | None = None) -> None:
+    def __init__(self, model: Model, trace: Trace | None = None, stream: int = 0) -> None:
         self.model, self.trace, self._stream = model, trace, stream
         self.inputs = {x.name: x for x in model._inputs}
         self.outputs = {x.name: x for x in model.outputs}

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from onnxc.errors import InputError, UnsupportedError
-from onnxc.ort import gpus, memory
 from onnxc.ort.exceptions import also
-from onnxc.ort.gpus import Tensor
+from onnxc.ort.memory import gpus, host
+from onnxc.ort.memory.gpus import Tensor
 from onnxc.runtime.cuda import dlpack
 from onnxc.runtime.cuda.device import CUDA
 from onnxc.runtime.cuda.dlpack import DeviceTensor
@@ -93,7 +93,7 @@ class OrtValue:
         try:
             gpu = dlpack.gpu_of(capsule)
             return cls(
-                memory.from_dlpack(capsule) if gpu is None else dlpack.from_capsule(capsule, gpu)
+                host.from_dlpack(capsule) if gpu is None else dlpack.from_capsule(capsule, gpu)
             )
         except (BufferError, RuntimeError, ValueError) as error:
             raise misuse(f"expected a row-major tensor on the host or a GPU: {error}") from error
@@ -157,10 +157,10 @@ class OrtValue:
     def __dlpack__(self, **request: Any) -> Any:
         if isinstance(tensor := self._tensor, DeviceTensor):
             return tensor.__dlpack__(**request)
-        return memory.to_dlpack(tensor, **request)
+        return host.to_dlpack(tensor, **request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._contents.__dlpack_device__() if self.device_name() == "cuda" else memory.HOST
+        return self._contents.__dlpack_device__() if self.device_name() == "cuda" else host.HOST
 
     def _get_c_value(self) -> OrtValue:
         """torch.onnx takes its DLPack capsules from ONNX Runtime's inner object."""

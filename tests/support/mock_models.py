@@ -13,7 +13,7 @@ import pytest
 import onnxc
 from onnxc.driver.options import Options
 from onnxc.driver.pipeline import build
-from onnxc.ort import gpus
+from onnxc.ort.memory import gpus
 
 from support.gpus import HAS_GPU, needs_cuda
 from support.mock_driver import MockDriver, disguised

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import onnxc
 from onnxc.runtime.cuda import launching, services
 
-from support import mock_driver
+from support import mock_driver, networks
 from support.generators import Oracle, decoder, prompt_of, write_folder
 from support.mock_driver import MockDriver, disguised
 from support.mock_models import MODELS, expected, mocked, needs_mock
@@ -100,6 +101,20 @@ def test_a_copy_is_cut_to_the_largest_pitch():
         for seed in range(4):
             assert_same(run(x := floats(3, 3, seed=seed)), expected("scan", x))
         assert "cuGraphAddMemcpyNode" in driver.calls
+
+
+def test_an_endless_loop_can_be_ended(monkeypatch, tmp_path):
+    monkeypatch.setattr(services, "MOST_COMMANDS", 50)
+    emulated = onnxc.compile(networks.counter(), "cuda-emulator")._artifact
+    (artifact := disguised(emulated)).save(tmp_path / "m.onnxc")
+    with MockDriver(artifact, emulated):
+        session, options = onnxc.InferenceSession(tmp_path / "m.onnxc"), onnxc.RunOptions()
+        threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+        with pytest.raises(onnxc.Error, match="terminate"):
+            session.run(None, {"trips": 2**62}, options)
+        assert session.run(None, {"trips": 120}) == [120]
+        del session
+        gc.collect()
 
 
 def test_work_may_depend_on_data():
