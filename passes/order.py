@@ -9,6 +9,7 @@ from onnxc.errors import InputError
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.machine import Machine
 from onnxc.ir.primitives import If, Loop
+from onnxc.passes.fusion.fuse_attention import fuse_attention
 from onnxc.passes.fusion.fuse_blocks import fuse_blocks
 from onnxc.passes.fusion.fuse_epilogues import fuse_epilogues
 from onnxc.passes.fusion.fuse_rows import fuse_rows
@@ -84,6 +85,7 @@ PASSES = (
     Pass(skip_zeros, 2),
     Pass(widen_halves, 2),
     Pass(use_integers, 2),
+    Pass(fuse_attention, 2),
     Pass(inline_maps, 2),
     Pass(choose_layouts, 3),
     Pass(pad_planes, 3),

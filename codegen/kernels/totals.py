@@ -47,6 +47,11 @@ class BlockedSums:
                 source.line(f"{part} = where(absolute({both}) < inf, {lost}, 0.0)")
                 source.line(f"{bulk} = {both}")
 
+    def scale(self, part: str, factor: str) -> None:
+        """Multiply a sum so far. The variable need not be one of the parts."""
+        for name in filter(None, (part, self._bulks.get(part))):
+            self._source.line(f"{name} *= {factor}")
+
     def whole(self, part: str) -> str:
         """Return a variable with the whole sum so far."""
         bulk = self._bulks.get(part)

@@ -160,12 +160,52 @@ class Update(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """Softmax attention over each part of `span` keys, before it is normalized.
+class StreamingSoftmax(Op):
+    """What the two forms of attention share. They stream over the keys, and store no scores.
 
     `score` is written over `PRODUCT`, the dot product of a query and the key k0, of which there
-    are `length`. The outputs, at [batch, head, part, query], are the peak of the scores, the total
-    of the weights exp(score - peak), and the weighted sums of the values. No peak is below `FLOOR`.
+    are `length`. A query accumulates the `PEAK` of its scores, which is no less than `FLOOR`, the
+    `TOTAL` of the weights exp(score - peak), and for each feature the weighted `SUM` of the values.
+    """
+
+    PRODUCT: ClassVar = parameter("product", FLOAT32)
+    PEAK: ClassVar = accumulator(0, FLOAT32)
+    TOTAL: ClassVar = accumulator(1, FLOAT32)
+    SUM: ClassVar = accumulator(2, FLOAT32)
+    FLOOR: ClassVar = float(np.finfo(FLOAT32).min)
+
+    length: Size
+    score: Expr
+
+
+@dataclass(frozen=True)
+class WholeAttention(StreamingSoftmax):
+    """output[i...] = result, which is written over the accumulators of all the keys.
+
+    The product sums query * key over k1, of which there are `depth`.
+    """
+
+    depth: Size
+    query: Expr
+    key: Expr
+    value: Expr
+    result: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.result, self.score, self.query, self.key, self.value
+
+    def sizes(self) -> Shape:
+        return self.length, self.depth
+
+    def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
+        result, score, query, key, value = map(change, self.exprs())
+        return replace(self, result=result, score=score, query=query, key=key, value=value)
+
+
+@dataclass(frozen=True)
+class Attention(StreamingSoftmax):
+    """The outputs are the accumulators of each part of `span` keys, at [batch, head, part, query].
+
     A key may be left out if its score at a product of 0 is `HIDDEN` or less, as masks make it.
 
     `queries` are [batch, head, query, feature]. The others are in a microkernel's panels: `keys` as
@@ -175,16 +215,12 @@ class Attention(Op):
     """
 
     BLOCK: ClassVar = 64
-    PRODUCT: ClassVar = parameter("product", FLOAT32)
-    FLOOR: ClassVar = float(np.finfo(FLOAT32).min)
     HIDDEN: ClassVar = -1e30
 
     queries: Value
     keys: Value
     values: Value
-    length: Size
     span: Size
-    score: Expr
 
     def exprs(self) -> tuple[Expr, ...]:
         return (self.score,)

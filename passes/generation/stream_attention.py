@@ -7,29 +7,28 @@ the product with the values change: each now combines the results of an `Attenti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from onnxc.ir.arithmetic import exp, is_nan, where
-from onnxc.ir.dtypes import FLOAT32, highest, is_float
-from onnxc.ir.expr import Apply, Expr, Load, Rewriter, binding, const, load, scalar
+from onnxc.ir.arithmetic import exp, where
+from onnxc.ir.dtypes import FLOAT32, highest
+from onnxc.ir.expr import Expr, Load, Rewriter, binding, const, load, scalar
 from onnxc.ir.graph import Check, Graph, Node, Op, merged_origins
 from onnxc.ir.machine import Machine
-from onnxc.ir.primitives import Attention, Contract, Map, Reduce, Update, accumulator, incoming
+from onnxc.ir.primitives import Attention, Contract, Map, Reduce, Update
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Shape, Size
 from onnxc.ir.symbolic.indexing import reshaped
-from onnxc.ir.symbolic.polynomial import Atom, as_atom, variables_of
+from onnxc.ir.symbolic.polynomial import Atom
 from onnxc.ir.values import Value
+from onnxc.passes.fusion.softmax import SUM, Softmax, uncast
 from onnxc.passes.generation.step import DecoderStep
 
 # Few queries are shared among threads by their keys. Many are cut only so that a running sum
 # never has enough terms to lose accuracy.
 _FEW_QUERIES, _BLOCKS_FOR_FEW, _BLOCKS_FOR_MANY = 48, 2, 128
-_TOTAL, _NEXT = accumulator(0, FLOAT32), incoming(0, FLOAT32)
-_SUM, _PEAK = (_TOTAL + _NEXT,), (_TOTAL.apply("max", _TOTAL, _NEXT),)
 
 
 def stream_attention(graph: Graph, machine: Machine, step: DecoderStep) -> Graph:
@@ -39,7 +38,9 @@ def stream_attention(graph: Graph, machine: Machine, step: DecoderStep) -> Graph
     scoring, panels = _scoring(graph), _Panels(machine)
     replacements: dict[Node, list[Node]] = {}
     for node in graph:
-        if (found := _Softmax.feeding(node, graph, scoring, step.length(graph))) is not None:
+        if (
+            found := _CachedAttention.feeding(node, graph, scoring, step.length(graph))
+        ) is not None:
             replacements |= _streamed(found, panels)
     if not replacements:
         return graph
@@ -50,21 +51,11 @@ def stream_attention(graph: Graph, machine: Machine, step: DecoderStep) -> Graph
     return graph.with_nodes(in_order).pruned()
 
 
-def _uncast(expr: Expr) -> Expr:
-    while (operands := _operands(expr, "cast")) and is_float(operands[0].dtype):
-        [expr] = operands
-    return expr
-
-
-def _operands(expr: Expr, op: str) -> tuple[Expr, ...]:
-    return expr.operands if isinstance(expr, Apply) and expr.op == op else ()
-
-
 def _cache_of(node: Node, graph: Graph) -> Value | None:
     """Return the cache, as [batch, head, row, feature], that a product multiplies by."""
     if not isinstance(node.op, Contract) or len(node.op.extents) != 1:
         return None
-    access = _uncast(node.op.right)
+    access = uncast(node.op.right)
     if not isinstance(access, Load) or node.output.dtype != FLOAT32:
         return None
     cache, maker = access.source, graph.producers.get(access.source)
@@ -91,7 +82,6 @@ class _Grid:
 
     rows: Shape
     length: Size
-    scoring: Mapping[Value, Node]
 
     @property
     def at(self) -> Shape:
@@ -101,20 +91,9 @@ class _Grid:
     def key(self) -> Size:
         return dims.index("k0", self.length)
 
-    def varies(self, expr: Expr) -> bool:
-        return as_atom(self.key) in expr.variables
-
-    def entered(self, expr: Expr, rows: Shape) -> Expr:
-        """Return, at this grid's indices and back to the product, what a node with `rows` sums."""
-
-        def on_load(source: Value, at: Shape) -> Expr:
-            maker = self.scoring.get(source)
-            if maker and isinstance(maker.op, Map) and as_atom(self.key) in variables_of(*at):
-                return Rewriter(binding(dims.indices(source.shape), at), on_load)(maker.op.body)
-            return load(source, at)
-
-        own = reshaped(self.at, self.rows, rows)
-        return Rewriter(binding(dims.indices(rows), own), on_load)(expr)
+    def entering(self, rows: Shape) -> Rewriter:
+        """Return what puts an expression of a node's indices into those of this grid."""
+        return Rewriter(binding(dims.indices(rows), reshaped(self.at, self.rows, rows)))
 
     def leaving(self, rows: Shape) -> Rewriter:
         """Return what puts an expression of this grid's indices into those of a node."""
@@ -122,10 +101,11 @@ class _Grid:
 
 
 @dataclass(frozen=True)
-class _Softmax:
+class _CachedAttention:
     """The nodes of one attention, and its expressions over the `grid`. `query` is also over k0."""
 
     grid: _Grid
+    softmax: Softmax
     product: Node
     peak: Node
     total: Node
@@ -134,75 +114,48 @@ class _Softmax:
     values: Value
     query: Expr
     score: Expr
-    shift: Expr
-    scale: Expr
-    zeroes_nans: bool
 
     @classmethod
     def feeding(
         cls, mix: Node, graph: Graph, scoring: Mapping[Value, Node], tokens: Size
-    ) -> _Softmax | None:
+    ) -> _CachedAttention | None:
         """Return the attention that ends in this node, if one does."""
         if (values := _cache_of(mix, graph)) is None:
             return None
         (batch, heads, _, width), (*rows, _) = values.shape, mix.output.shape
         group = mix.output.size // (batch * heads * tokens * width)
-        grid = _Grid((batch, heads, group, tokens), mix.op.sizes()[0], scoring)
+        grid = _Grid((batch, heads, group, tokens), mix.op.sizes()[0])
         if not isinstance(group, int) or dims.product(grid.rows) != dims.product(rows):
             return None
-        weight, value = (_uncast(grid.entered(x, tuple(rows))) for x in mix.op.exprs())
-        if value is not load(values, (*grid.at[:2], grid.key, dims.indices(mix.output.shape)[-1])):
+        weight, value = map(grid.entering(tuple(rows)), mix.op.exprs())
+        feature = dims.indices(mix.output.shape)[-1]
+        if uncast(value) is not load(values, (*grid.at[:2], grid.key, feature)):
+            return None
+        if (softmax := Softmax.of(weight, grid.length, graph, scoring)) is None:
+            return None
+        for access in softmax.peak, softmax.total:
+            if access.indices != reshaped(grid.at, grid.rows, access.source.shape):
+                return None
+        loads = [x for x in softmax.score.loads if x.source in scoring and softmax.varies(x)]
+        if len(loads) != 1:
             return None
 
-        # PyTorch's exports replace the NaNs of a query that sees nothing.
-        inner = _operands(weight, "select")[-1:]
-        zeroes_nans = any(weight is where(is_nan(x), 0, x) for x in inner)
-        factors = _operands(_uncast(inner[0]) if zeroes_nans else weight, "mul")
-        exponents = _operands(factors[0], "exp") if factors else ()
-        if not exponents or not (difference := _operands(exponents[0], "sub")):
-            return None
-        (exponential, scale), (score, shift) = factors, difference
-        if grid.varies(scale) or grid.varies(shift) or score.dtype != FLOAT32:
-            return None
-        peak = _reduction(graph, grid, shift, _PEAK, score)
-        total = _reduction(graph, grid, scale, _SUM, exponential)
-        products = [x for x in score.loads if x.source in scoring and grid.varies(x)]
-        if peak is None or total is None or len(products) != 1:
-            return None
-
-        product = scoring[products[0].source]
+        product, peak, total = (
+            graph.producers[x.source] for x in (*loads, softmax.peak, softmax.total)
+        )
         keys = _cache_of(product, graph)
         if keys is None or keys is values or keys.shape[:2] != (batch, heads):
             return None
-        here = Rewriter(binding(dims.indices(product.output.shape), products[0].indices))
+        here = Rewriter(binding(dims.indices(product.output.shape), loads[0].indices))
         query, key = map(here, product.op.exprs())
-        feature = dims.index("k0", keys.shape[3])
-        if grid.varies(query) or _uncast(key) is not load(keys, (*grid.at[:2], grid.key, feature)):
+        own = load(keys, (*grid.at[:2], grid.key, dims.index("k0", keys.shape[3])))
+        if softmax.varies(query) or uncast(key) is not own:
             return None
-        score = Rewriter(replaced={products[0]: Attention.PRODUCT})(score)
-        nodes, exprs = (product, peak, total, mix), (query, score, shift, scale)
-        return cls(grid, *nodes, keys, values, *exprs, zeroes_nans)
+        score = Rewriter(replaced={loads[0]: Attention.PRODUCT})(softmax.score)
+        return cls(grid, softmax, product, peak, total, mix, keys, values, query, score)
 
 
-def _reduction(
-    graph: Graph, grid: _Grid, result: Expr, combine: tuple[Expr, ...], term: Expr
-) -> Node | None:
-    """Return the reduction of a term over the keys, if maps lead from it to the result."""
-
-    def sources(values: tuple[Value, ...]) -> Iterator[Node]:
-        for maker in filter(None, map(graph.producers.get, values)):
-            yield from sources(maker.inputs) if isinstance(maker.op, Map) else [maker]
-
-    for node in sources(tuple(access.source for access in result.loads)):
-        op, shape = node.op, node.outputs[0].shape
-        if isinstance(op, Reduce) and (op.combine, op.extents) == (combine, (grid.length,)):
-            fits = dims.product(shape) == dims.product(grid.rows)
-            if fits and grid.entered(op.terms[0], shape) is term:
-                return node
-    return None
-
-
-def _streamed(old: _Softmax, panels: _Panels) -> dict[Node, list[Node]]:
+def _streamed(old: _CachedAttention, panels: _Panels) -> dict[Node, list[Node]]:
     """Return the nodes to put in place of the two reductions and the last product."""
     grid, origins = old.grid, merged_origins([old.product, old.peak, old.mix])
     batch, heads, group, tokens = grid.rows
@@ -229,14 +182,14 @@ def _streamed(old: _Softmax, panels: _Panels) -> dict[Node, list[Node]]:
     shape = batch, heads, parts, count
     score = Rewriter(by_row(dims.indices(shape)[3]))(old.score)
     caches = panels.of_keys(old.keys), panels.of_values(old.values)
-    attention = Attention(queries, *caches, grid.length, span, score)
+    attention = Attention(grid.length, score, queries, *caches, span)
     peaks, totals, sums = emit(attention, shape, shape, (*shape, old.values.shape[3]))
 
     # A part's results count by how its own peak compares with the model's shift.
     part = dims.index("k0", parts)
     place = (*grid.at[:2], part, grid.at[3] * group + grid.at[2])
     as_axis = Rewriter(binding([part], dims.indices(shape := (*grid.rows, parts))[-1:]))
-    [shares] = emit(Map(as_axis(exp(load(peaks, place) - old.shift))), shape)
+    [shares] = emit(Map(as_axis(exp(load(peaks, place) - old.softmax.shift))), shape)
     share = load(shares, (*grid.at, part))
 
     def over_parts(node: Node, term: Expr) -> Node:
@@ -247,10 +200,10 @@ def _streamed(old: _Softmax, panels: _Panels) -> dict[Node, list[Node]]:
     at = dims.indices(shape := old.mix.output.shape)
     own = grid.leaving(shape[:-1])
     term = load(sums, (*own.shape(place), at[-1])) * own(share)
-    [mixed] = emit(Reduce((parts,), (term,), (const(0, FLOAT32),), _SUM), shape)
-    result = load(mixed, at) * own(old.scale)
-    if old.zeroes_nans:
-        result = where(own(old.scale) < highest(FLOAT32), result, 0)
+    [mixed] = emit(Reduce((parts,), (term,), (const(0, FLOAT32),), SUM), shape)
+    result = load(mixed, at) * own(old.softmax.scale)
+    if old.softmax.zeroes_nans:
+        result = where(own(old.softmax.scale) < highest(FLOAT32), result, 0)
     return {
         old.peak: [*nodes[:2], over_parts(old.peak, load(peaks, place))],
         old.total: [nodes[2], over_parts(old.total, load(totals, place) * share)],

@@ -67,6 +67,7 @@ def test_each_form(tmp_path, form, updates, padding):
 def test_on_the_emulator(tmp_path, form):
     generator = opened(tmp_path, decoder(form), target="cuda-emulator")
     assert kernels(generator).count("update") == 4
+    assert kernels(generator).count("wholeattention") == 2
     check_all_uses(generator, Oracle(decoder(form)), long=330)
 
 

@@ -7,7 +7,18 @@ from onnxc.ir.dtypes import is_float
 from onnxc.ir.evaluation import scalar_ops
 from onnxc.ir.expr import Apply, Expr, subexpressions
 from onnxc.ir.graph import Graph, Node
-from onnxc.ir.primitives import Attention, Contract, If, Loop, Reduce, Scatter, Sort, Update, View
+from onnxc.ir.primitives import (
+    Attention,
+    Contract,
+    If,
+    Loop,
+    Reduce,
+    Scatter,
+    Sort,
+    Update,
+    View,
+    WholeAttention,
+)
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size
 from onnxc.ir.symbolic.polynomial import Atom
@@ -49,6 +60,10 @@ class Costs:
         shape = node.outputs[0].shape
         if isinstance(op, Contract):
             return 2 * self._points(*shape, *op.extents)
+        if isinstance(op, WholeAttention):
+            scoring = op.query.variables | op.key.variables | op.score.variables
+            products = self._points(*(v.extent for v in scoring if isinstance(v, Index)))
+            return 2 * (products + self._points(*shape, op.length))
         if isinstance(op, Attention):
             features = op.queries.shape[-1] + node.outputs[2].shape[-1]
             return 2 * self._points(*op.queries.shape[:-1], op.length, features)

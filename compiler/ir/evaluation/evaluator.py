@@ -37,6 +37,7 @@ from onnxc.ir.primitives import (
     Sort,
     Update,
     View,
+    WholeAttention,
 )
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size, Symbol
@@ -214,6 +215,39 @@ def _update(op: Update, outputs: tuple[Value, ...], frame: Frame) -> list[Array]
         offsets, terms = map(grid.full, grid.exprs)
         state.put(offsets, terms)
     return [state]
+
+
+@evaluate_op.register
+def _whole_attention(op: WholeAttention, outputs: tuple[Value, ...], frame: Frame) -> list[Array]:
+    def tensor(shape: Shape, array: Array) -> Value:
+        frame.values[value := Value(array.dtype, shape)] = array
+        temporaries.append(value)
+        return value
+
+    def summed(shape: Shape, extent: Size, left: Expr, right: Expr) -> Value:
+        product = Contract((extent,), left, right)
+        return tensor(shape, *_contract(product, (Value(left.dtype, shape),), frame))
+
+    temporaries: list[Value] = []
+    shape, at = outputs[0].shape, dims.indices(outputs[0].shape)
+    scoring = op.score.variables | op.query.variables | op.key.variables
+    rows = tuple(size if as_atom(index) in scoring else 1 for index, size in zip(at, shape))
+    grid, steps = (*rows, op.length), dims.indices(op.sizes(), "k")
+    on_grid = Rewriter(binding(steps, [dims.indices(grid)[-1], dims.index("k0", op.depth)]))
+    products = load(summed(grid, op.depth, on_grid(op.query), on_grid(op.key)), dims.indices(grid))
+    scores = _tabulate(Rewriter(replaced={op.PRODUCT: products})(on_grid(op.score)), grid, frame)
+    peaks = np.asarray(scores.max(-1, initial=op.FLOOR))
+    weights = np.exp(scores - peaks[..., None])
+    weight = load(tensor(grid, weights), (*at, steps[0]))
+    accumulators = {
+        op.PEAK: load(tensor(rows, peaks), at),
+        op.TOTAL: load(tensor(rows, np.asarray(weights.sum(-1))), at),
+        op.SUM: load(summed(shape, op.length, weight, op.value), at),
+    }
+    result = _tabulate(Rewriter(replaced=accumulators)(op.result), shape, frame)
+    for value in temporaries:
+        del frame.values[value]
+    return [result]
 
 
 @evaluate_op.register

@@ -6,7 +6,18 @@ import networkx as nx
 
 from onnxc.ir.dtypes import INT64
 from onnxc.ir.graph import Graph, Node
-from onnxc.ir.primitives import Contract, Fused, Map, Operator, Reduce, Scan, Scatter, Sort, Update
+from onnxc.ir.primitives import (
+    Contract,
+    Fused,
+    Map,
+    Operator,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    Update,
+    WholeAttention,
+)
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Symbol
 from onnxc.ir.symbolic.indexing import loop_variables
@@ -63,7 +74,9 @@ def _verify_op(node: Node) -> None:
     if isinstance(op, Fused | Operator):
         is_same = not op.body or op.body.outputs == node.outputs
         expect(is_same, node, "does not return its body's outputs")
-    if not isinstance(op, Map | Reduce | Contract | Scan | Scatter | Sort | Update):
+    if not isinstance(
+        op, Map | Reduce | Contract | Scan | Scatter | Sort | Update | WholeAttention
+    ):
         return
     dtypes, shape = [e.dtype for e in op.exprs()[: len(node.outputs)]], node.outputs[0].shape
     if isinstance(op, Sort):

@@ -81,6 +81,58 @@ define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
   ret i16 %bits
 }
 
+define internal i32 @pair(i32 %low, i32 %high) alwaysinline {
+  %upper = shl i32 %high, 16
+  %word = or i32 %upper, %low
+  ret i32 %word
+}
+
+define internal i32 @onnxc.pair_f16(float %low, float %high) alwaysinline {
+  %low.half = call i16 @onnxc.narrow_to_half(float %low)
+  %high.half = call i16 @onnxc.narrow_to_half(float %high)
+  %low.bits = zext i16 %low.half to i32
+  %high.bits = zext i16 %high.half to i32
+  %word = call i32 @pair(i32 %low.bits, i32 %high.bits)
+  ret i32 %word
+}
+
+; To nearest, with ties to even. A NaN stays one.
+define internal i32 @narrow_to_bfloat(float %x) alwaysinline {
+  %bits = bitcast float %x to i32
+  %kept = lshr i32 %bits, 16
+  %odd = and i32 %kept, 1
+  %half = add i32 %odd, 32767
+  %up = add i32 %bits, %half
+  %rounded = lshr i32 %up, 16
+  %is_nan = fcmp uno float %x, %x
+  %either = select i1 %is_nan, i32 32767, i32 %rounded
+  ret i32 %either
+}
+
+define internal i32 @onnxc.pair_bf16(float %low, float %high) alwaysinline {
+  %low.bits = call i32 @narrow_to_bfloat(float %low)
+  %high.bits = call i32 @narrow_to_bfloat(float %high)
+  %word = call i32 @pair(i32 %low.bits, i32 %high.bits)
+  ret i32 %word
+}
+
+define internal float @onnxc.larger(float %a, float %b) alwaysinline {
+  %is_less = fcmp olt float %a, %b
+  %is_nan = fcmp uno float %a, %a
+  %loses = or i1 %is_less, %is_nan
+  %larger = select i1 %loses, float %b, float %a
+  ret float %larger
+}
+
+declare float @llvm.exp2.f32(float)
+
+define internal float @onnxc.exp2(float %x) alwaysinline {
+  %power = call float @llvm.exp2.f32(float %x)
+  %is_subnormal = fcmp olt float %x, -126.0
+  %flushed = select i1 %is_subnormal, float 0.0, float %power
+  ret float %flushed
+}
+
 ; To nearest, with ties away from zero. A NaN stays one.
 define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
   %bits = bitcast float %x to i32

@@ -1,5 +1,7 @@
 """What a kernel's source may call, beyond the arithmetic that it has in common with the CPU's."""
 
+import math
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -7,7 +9,7 @@ from numba import types
 
 from onnxc.codegen.language.types import Site, Vector, literal
 from onnxc.codegen.language.vectors import I8, I32, I64, element_type
-from onnxc.ir.dtypes import BOOL, INT32, DType
+from onnxc.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from onnxc.targets.cuda.lowering.memory import LANGUAGE, address, define
 
 __all__ = ["LANGUAGE"]
@@ -88,6 +90,37 @@ def _with_part(site: Site) -> Any:
 def _joined(site: Site) -> Any:
     vectors: Any = site.vectors
     return vectors.gathered([x for part in site.arguments for x in vectors.elements(part)])
+
+
+@define("highest", lambda *parts: Vector(FLOAT32, 1))
+def _highest(site: Site) -> Any:
+    """Return the largest of all the lanes. Unlike `maximum`, it ignores NaNs."""
+    vectors: Any = site.vectors
+    lanes = (x for part in site.arguments for x in vectors.elements(part))
+    return vectors.gathered([reduce(partial(vectors.call, "onnxc.larger", ir.FloatType()), lanes)])
+
+
+@define("quick_exp", lambda x: x)
+def _quick_exp(site: Site) -> Any:
+    """It takes two instructions. Its error grows with the argument, and it has no subnormals."""
+    vectors: Any = site.vectors
+    powers = site.builder.fmul(site.arguments[0], vectors.constant(ir.FloatType(), 1 / math.log(2)))
+    exp2 = partial(vectors.call, "onnxc.exp2", ir.FloatType())
+    return vectors.gathered(list(map(exp2, vectors.elements(powers))))
+
+
+def _define_pairs(name: str) -> None:
+    @define(f"{name}_pairs", lambda x: Vector(INT32, x.lanes // 2))
+    def _(site: Site) -> Any:
+        """Round float32 to words that each hold two neighbouring lanes."""
+        vectors: Any = site.vectors
+        lanes = vectors.elements(site.arguments[0])
+        pair = partial(vectors.call, f"onnxc.pair_{name}", I32)
+        return vectors.gathered(list(map(pair, lanes[::2], lanes[1::2])))
+
+
+_define_pairs("f16")
+_define_pairs("bf16")
 
 
 def _recut(x: Any, element: DType) -> Vector:

@@ -24,6 +24,27 @@ define internal i16 @onnxc.narrow_to_half(float %wide) alwaysinline {
   ret i16 %bits
 }
 
+; The instruction's first operand goes to the upper half.
+define internal i32 @onnxc.pair_f16(float %low, float %high) alwaysinline {
+  %word = call i32 asm "cvt.rn.f16x2.f32 $0, $1, $2;", "=r,f,f"(float %high, float %low)
+  ret i32 %word
+}
+
+define internal i32 @onnxc.pair_bf16(float %low, float %high) alwaysinline {
+  %word = call i32 asm "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f"(float %high, float %low)
+  ret i32 %word
+}
+
+define internal float @onnxc.larger(float %a, float %b) alwaysinline {
+  %larger = call float asm "max.f32 $0, $1, $2;", "=f,f,f"(float %a, float %b)
+  ret float %larger
+}
+
+define internal float @onnxc.exp2(float %x) alwaysinline {
+  %power = call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"(float %x)
+  ret float %power
+}
+
 define internal i32 @onnxc.round_to_tf32(float %x) alwaysinline {
   %bits = call i32 asm "cvt.rna.tf32.f32 $0, $1;", "=r,f"(float %x)
   ret i32 %bits

@@ -11,13 +11,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from onnxc.codegen.kernels.expressions import Lanes
-from onnxc.codegen.kernels.nests import Nest, Store, extent_of
-from onnxc.ir.expr import load
-from onnxc.ir.primitives import Reduce, accumulator
+from onnxc.codegen.kernels.nests import Nest, extent_of
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size, typical
-from onnxc.ir.symbolic.indexing import loop_variables, ravel, stride_along
-from onnxc.ir.values import Value
+from onnxc.ir.symbolic.indexing import stride_along
 from onnxc.runtime.cuda.device import WARP
 from onnxc.targets.cuda.schedules.lanes import ThreadEmitter, offsets_of, widened
 from onnxc.targets.cuda.schedules.source import BlockSource, parallelism, power_of_two
@@ -152,16 +149,3 @@ def _open_steps(
             source.in_turns("step", extent_of(tuple(steps)), member, team)
         )
         source.locate(steps, position)
-
-
-def in_two_stages(nest: Nest, count: int) -> tuple[Split, Nest, Nest]:
-    """Return a nest that stores the totals of each split of the steps, and one that joins them."""
-    op, split = nest.reduction, Split(dims.index("split", count), count)
-    assert op
-    shape = (count, *(axis.extent for axis in nest.axes))
-    offset = ravel((split.part, *(axis.dim for axis in nest.axes)), shape)
-    partials = [Value(term.dtype, (dims.product(shape),)) for term in op.terms]
-    stores = (Store(p, offset, accumulator(n, p.dtype)) for n, p in enumerate(partials))
-    joining = Reduce((count,), tuple(load(p, [offset]) for p in partials), op.identity, op.combine)
-    steps = tuple(loop_variables([split.part]))
-    return split, replace(nest, stores=tuple(stores)), replace(nest, steps=steps, fold=joining)

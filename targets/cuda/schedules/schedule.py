@@ -7,12 +7,14 @@ from functools import partial
 from onnxc.codegen.kernels.kernel import Kernel
 from onnxc.codegen.kernels.nests import Nest, Store, extent_of, kernel_name, nest_of
 from onnxc.ir.graph import Node
-from onnxc.ir.primitives import Fused, Scatter, Sort
+from onnxc.ir.primitives import Fused, Scatter, Sort, WholeAttention
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size
 from onnxc.ir.symbolic.indexing import Flattener, loop_variables, own_offset
 from onnxc.ir.values import Value
 from onnxc.targets.cuda.arch import Arch
+from onnxc.targets.cuda.schedules.attention.planning import Heads
+from onnxc.targets.cuda.schedules.attention.stages import attention_stages
 from onnxc.targets.cuda.schedules.gemm.emitting import write_product
 from onnxc.targets.cuda.schedules.gemm.matching import FEW_ROWS, as_product
 from onnxc.targets.cuda.schedules.gemm.planning import Problem, problems
@@ -66,6 +68,8 @@ def _alternatives(
         yield [*_loops(fill), *Updates(op, node.output, flatten).stages()], 1
     elif isinstance(op, Sort):
         yield [partial(write_sort, op=op, outputs=node.outputs)], 1
+    elif isinstance(op, WholeAttention):
+        yield from attention_stages(Heads.of(op, node.output, flatten), arch)
     elif isinstance(op, Fused) and op.kind != "epilogue":
         yield from Rows(op, flatten, arch).alternatives()
     elif not (product := as_product(nest := nest_of(node, flatten), arch, flatten.originals)):

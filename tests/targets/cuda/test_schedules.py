@@ -44,10 +44,10 @@ def test_attention_and_normalization():
 @pytest.mark.parametrize(
     ("kind", "tokens", "tolerance"), [("float", 70, 2e-5), ("float16", "n", 4e-3)]
 )
-def test_attention_is_one_kernel(kind, tokens, tolerance):
+def test_attention_whose_weights_are_read_is_one_kernel(kind, tokens, tolerance):
     tall, wide = f"{kind}[3, {tokens}, 24]", f"{kind}[3, 24, {tokens}]"
     model = parse(
-        f"""({tall} q, {wide} k, {tall} v) => (y) {{
+        f"""({tall} q, {wide} k, {tall} v) => (y, shares) {{
             scores = MatMul(q, k)
             shares = Softmax(scores)
             y = MatMul(shares, v)
