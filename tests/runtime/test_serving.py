@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
         "net": networks.perceptron(),
         "counter": networks.counter(),
         "large": parse(large + " y = ReduceMax<keepdims=0>(all) }", w=np.float32([0]), axis=0),
+        "wide": parse("(int64[1] n, float x) => (float[m] y) { y = Expand(x, n) }"),
         "heavy": parse(
             "(float[n, 999] x) => (float[n, 999] y) { y = MatMul(x, w) }", w=floats(999, 999)
         ),
@@ -90,6 +91,26 @@ def test_huge_requests_do_not_pin_memory(folder):
     """
     once, repeated, later = map(int, processes.run(script, folder).split())
     assert max(once, later) < 10 * MEGABYTE < repeated
+
+
+@needs_proc
+def test_large_outputs_are_recycled_only_once_dropped(folder):
+    script = """
+        import resource
+        model, size = onnxc.load("wide", threads=1), [9_000_000]
+        model([1], 0)
+        before = resident_bytes()
+        kept = [model(size, x) for x in range(4)]
+        del kept[2:]
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        kept += [model(size, x) for x in (2, 3)]
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
+        assert all(y.min() == y.max() == x for x, y in enumerate(kept))
+        del kept[3], model, kept
+        print(faults, resident_bytes() - before)
+    """
+    faults, growth = map(int, processes.run(script, folder).split())
+    assert faults < 1000 and growth < 10 * MEGABYTE
 
 
 @needs_memory_limits

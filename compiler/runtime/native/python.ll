@@ -213,7 +213,7 @@ fail:
 
 define internal void @free_capsule(ptr %capsule) {
   %block = call ptr @PyCapsule_GetPointer(ptr %capsule, ptr null)
-  call void @free(ptr %block)
+  call void @recycle_block(ptr %block)
   ret void
 }
 

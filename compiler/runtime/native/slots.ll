@@ -3,8 +3,16 @@
 ;
 ; An outlier is a large request, far above the recent ones. Its slot has a block but no capacity,
 ; and is emptied when the call ends. If such requests go on, they are no longer outliers.
+;
+; The large block of a dropped output becomes a spare. `free` would return it to the system, and
+; every call would fault its pages in anew. Spares last until a large request finds none that fits,
+; or until any model trims its slots.
 
 %Slot = type { ptr, ptr, i64, i64 } ; block, its aligned start, capacity, most bytes asked of late
+%Header = type { i64, i64 } ; a block's size, or 0 if it must not be kept; the era that it is from
+
+@spares = internal global [32 x ptr] zeroinitializer
+@era = internal global i64 0
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -34,15 +42,16 @@ measure: ; sizes saturate, so one this large stands for an overflow
 allocate: ; a slot that keeps its contents doubles, so that appending to it stays linear
   %generous = add i64 %bytes, %kept
   %room = add i64 %generous, 1
-  %padded = add i64 %generous, 64
-  %block = call ptr @malloc(i64 %padded)
+  %padded = add i64 %generous, 80
+  %block = call ptr @obtain_block(i64 %padded)
   %is_null = icmp eq ptr %block, null
   br i1 %is_null, label %refuse, label %move
 move:
-  %address = ptrtoint ptr %block to i64
+  %body = getelementptr %Header, ptr %block, i64 1
+  %address = ptrtoint ptr %body to i64
   %negated = sub i64 0, %address
   %gap = and i64 %negated, 63
-  %aligned = getelementptr i8, ptr %block, i64 %gap
+  %aligned = getelementptr i8, ptr %body, i64 %gap
   call ptr @memcpy(ptr %aligned, ptr %start, i64 %kept)
   %old = load ptr, ptr %block.at
   call void @free(ptr %old)
@@ -56,6 +65,7 @@ keep:
   store i64 %room, ptr %capacity.at
   ret ptr %aligned
 lend:
+  store i64 0, ptr %block ; it is not to become a spare
   store i64 0, ptr %capacity.at
   %calls.at = getelementptr i64, ptr %slots, i64 -1
   %calls = load i64, ptr %calls.at
@@ -114,6 +124,7 @@ done:
 ; A second trim in a row therefore frees them all.
 define void @onnxc_trim(ptr %slots, i64 %count) {
 entry:
+  call void @end_era()
   br label %test
 test:
   %number = phi i64 [ 0, %entry ], [ %next, %judge ], [ %next, %release ]
@@ -132,6 +143,108 @@ judge:
 release:
   %block = call ptr @onnxc_take(ptr %slots, i64 %number)
   call void @free(ptr %block)
+  br label %test
+done:
+  ret void
+}
+
+; Return a block that starts with a header, which counts among the bytes, or else null.
+define internal ptr @obtain_block(i64 %bytes) {
+entry:
+  %is_large = icmp uge i64 %bytes, 4194304
+  br i1 %is_large, label %test, label %allocate
+test:
+  %number = phi i64 [ 0, %entry ], [ %next, %look ], [ %next, %put_back ]
+  %more = icmp ult i64 %number, 32
+  br i1 %more, label %look, label %make_room
+look:
+  %next = add i64 %number, 1
+  %spare.at = getelementptr ptr, ptr @spares, i64 %number
+  %spare = atomicrmw xchg ptr %spare.at, ptr null acquire
+  %is_empty = icmp eq ptr %spare, null
+  br i1 %is_empty, label %test, label %judge
+judge:
+  %size = load i64, ptr %spare
+  %excess = sub i64 %size, %bytes ; which wraps if the spare is too small
+  %quarter = lshr i64 %bytes, 2
+  %fits = icmp ule i64 %excess, %quarter
+  br i1 %fits, label %date, label %put_back
+put_back:
+  %other = atomicrmw xchg ptr %spare.at, ptr %spare acq_rel
+  call void @free(ptr %other)
+  br label %test
+make_room:
+  call void @free_spares()
+  br label %allocate
+allocate:
+  %fresh = call ptr @malloc(i64 %bytes)
+  %is_null = icmp eq ptr %fresh, null
+  br i1 %is_null, label %refuse, label %measure
+measure:
+  %kept = select i1 %is_large, i64 %bytes, i64 0
+  store i64 %kept, ptr %fresh
+  br label %date
+date:
+  %block = phi ptr [ %spare, %judge ], [ %fresh, %measure ]
+  %era = load atomic i64, ptr @era monotonic, align 8
+  %era.at = getelementptr %Header, ptr %block, i64 0, i32 1
+  store i64 %era, ptr %era.at
+  ret ptr %block
+refuse:
+  ret ptr null
+}
+
+; Keep a block as a spare, or free it.
+define internal void @recycle_block(ptr %block) {
+entry:
+  %size = load i64, ptr %block
+  %era.at = getelementptr %Header, ptr %block, i64 0, i32 1
+  %then = load i64, ptr %era.at
+  %now = load atomic i64, ptr @era monotonic, align 8
+  %is_large = icmp ne i64 %size, 0
+  %is_current = icmp eq i64 %then, %now
+  %is_wanted = and i1 %is_large, %is_current
+  br i1 %is_wanted, label %test, label %release
+test:
+  %number = phi i64 [ 0, %entry ], [ %next, %offer ]
+  %more = icmp ult i64 %number, 32
+  br i1 %more, label %offer, label %release
+offer:
+  %next = add i64 %number, 1
+  %spare.at = getelementptr ptr, ptr @spares, i64 %number
+  %outcome = cmpxchg ptr %spare.at, ptr null, ptr %block release monotonic
+  %is_kept = extractvalue { ptr, i1 } %outcome, 1
+  br i1 %is_kept, label %done, label %test
+release:
+  call void @free(ptr %block)
+  br label %done
+done:
+  ret void
+}
+
+; Free the spares, and let no block that is now in use become one: its model may be gone by then.
+define internal void @end_era() {
+  atomicrmw add ptr @era, i64 1 monotonic
+  call void @free_spares()
+  ret void
+}
+
+define internal void @free_spares() {
+entry:
+  br label %test
+test:
+  %number = phi i64 [ 0, %entry ], [ %next, %look ], [ %next, %release ]
+  %more = icmp ult i64 %number, 32
+  br i1 %more, label %look, label %done
+look:
+  %next = add i64 %number, 1
+  %spare.at = getelementptr ptr, ptr @spares, i64 %number
+  %seen = load atomic ptr, ptr %spare.at monotonic, align 8
+  %is_empty = icmp eq ptr %seen, null
+  br i1 %is_empty, label %test, label %release
+release:
+  %spare = atomicrmw xchg ptr %spare.at, ptr null acquire
+  call void @free(ptr %spare)
   br label %test
 done:
   ret void
