@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnxc.codegen.kernels.kernel import CYCLES_PER_THREAD, THREADS, Kernel, Schedule
 from onnxc.codegen.program.assembler import SIZE_FUNCTIONS, Assembler
-from onnxc.codegen.program.python_steps import call_step, without_final_steps
+from onnxc.codegen.program.python_steps import call_step, without_final_steps, without_first_steps
 from onnxc.codegen.program.weights import Weights
 from onnxc.ir.graph import Check, Graph, Node
 from onnxc.ir.memory import ALIGNMENT
@@ -17,7 +17,6 @@ from onnxc.ir.symbolic.dims import Shape, Size, Symbol
 from onnxc.ir.symbolic.polynomial import as_atom
 from onnxc.ir.values import Value
 from onnxc.runtime.abi import ENTRY, Call, Status
-from onnxc.runtime.python_steps.steps import PythonStep
 
 _UNREPORTED = -1  # the step of a kernel that is not its node's last
 
@@ -118,7 +117,7 @@ class HostProgram:
         self.weights = Weights()
         self.failures: list[str] = []
         self.steps: list[Step] = []
-        self.python_steps: list[PythonStep] = []
+        graph, shapes, self.python_steps = without_first_steps(graph, shapes)
         graph, self.final_steps = without_final_steps(graph)
         self.slots = len(graph.outputs)
         self._schedule = schedule

@@ -1,6 +1,7 @@
 """How the host program has Python run a step."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from onnxc.codegen.program.assembler import Assembler
 from onnxc.ir.expr import load
@@ -12,7 +13,36 @@ from onnxc.ir.symbolic.polynomial import as_atom
 from onnxc.ir.values import Value
 from onnxc.runtime.abi import Call, Status
 from onnxc.runtime.python_steps.steps import PythonStep
-from onnxc.runtime.tensors import is_numeric
+from onnxc.runtime.tensors import MAPS, containers, is_numeric
+
+
+def without_first_steps(
+    graph: Graph, shapes: Sequence[Shape]
+) -> tuple[Graph, list[Shape], list[PythonStep]]:
+    """Take out the steps that only turn a map into a numeric tensor, and take that tensor.
+
+    The caller runs them beforehand. Also return the new inputs' shapes.
+    """
+    nodes, inputs, new_shapes, steps = list(graph), list(graph.inputs), list(shapes), []
+    for position, value in enumerate(graph.inputs):
+        if len(graph.readers(value)) != 1 or value in graph.outputs:
+            continue
+        [node] = graph.readers(value)
+        if isinstance(node.op, PythonCall) and _is_unpacking(node.op):
+            inputs[position] = given = Value(node.output.dtype, node.output.shape)
+            new_shapes[position] = given.shape
+            steps.append(replace(node.op.step, takes_input=position))
+            nodes[nodes.index(node)] = replace(node, op=Map(load(given, dims.indices(given.shape))))
+    return graph.with_nodes(nodes, inputs=tuple(inputs)) if steps else graph, new_shapes, steps
+
+
+def _is_unpacking(op: PythonCall) -> bool:
+    step = op.step
+    if not step.is_builtin or len(step.inputs) != 1 or len(step.outputs) != 1 or op.symbols:
+        return False
+    [given], [result] = step.inputs, step.outputs
+    is_map = given is not None and not set(containers(given)[:1]).isdisjoint(MAPS)
+    return is_map and is_numeric(result)
 
 
 def without_final_steps(graph: Graph) -> tuple[Graph, dict[int, PythonStep]]:

@@ -1,6 +1,7 @@
 """The types of a model's inputs and outputs, and the conversion of what users pass."""
 
-from collections.abc import Mapping
+from array import array as PackedNumbers
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
@@ -111,15 +112,23 @@ def _contents(given: Any, nesting: tuple[str, ...], dtype: np.dtype[Any]) -> Any
         return [_contents(item, nesting[1:], dtype) for item in given]
     if nesting[0] == SEQUENCE or not isinstance(given, Mapping):
         raise _MismatchError(f"a {type(given).__name__} in place of the {nesting[0]}")
+    keys = _keys(given, nesting[0])
+    if not nesting[1:] and dtype.char in "fd" and set(map(type, given.values())) <= {float}:
+        return dict(zip(keys, PackedNumbers(dtype.char, given.values())))  # far faster than NumPy
+    if not nesting[1:] and set(map(type, given.values())) <= {int, float, str}:
+        return dict(zip(keys, _tensor(list(given.values()), dtype, None).tolist()))
+    items = (_contents(value, nesting[1:], dtype) for value in given.values())
+    return dict(zip(keys, (x.item() if getattr(x, "ndim", 1) == 0 else x for x in items)))
+
+
+def _keys(given: Mapping[Any, Any], container: str) -> Iterable[Any]:
+    if container == STRING_MAP and set(map(type, given)) <= {str}:
+        return given
     try:
-        keys = _tensor(list(given), HANDLE if nesting[0] == INT_MAP else STRING, (None,)).tolist()
+        keys = _tensor(list(given), HANDLE if container == INT_MAP else STRING, (None,))
     except _MismatchError as got:
         raise _MismatchError(f"keys {got}") from None
-    values = list(given.values())
-    if not nesting[1:] and set(map(type, values)) <= {int, float, str}:
-        return dict(zip(keys, _tensor(values, dtype, None).tolist()))
-    items = (_contents(value, nesting[1:], dtype) for value in values)
-    return dict(zip(keys, (x.item() if getattr(x, "ndim", 1) == 0 else x for x in items)))
+    return list(keys.tolist())
 
 
 def _tensor(given: Any, dtype: np.dtype[Any], shape: tuple[int | str | None, ...] | None) -> Array:

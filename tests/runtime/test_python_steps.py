@@ -12,6 +12,7 @@ import onnxc
 from onnxc.export.folder import export
 from onnxc.runtime.python_steps import custom
 
+from support.gpus import TARGET, needs_cuda
 from support.models import assert_same, floats, parse, reference
 
 CLASSIFIER = """(float[N, 2] x) => (label, chances) {
@@ -103,6 +104,32 @@ def test_native_steps_and_pythons_share_the_strings():
             assert_same(outputs := compiled(given), expected)
             assert list(outputs[2][0]) == list(expected[2][0])
     assert [len(y) for y in compiled([])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param(TARGET, marks=needs_cuda)])
+def test_maps_are_unpacked_before_the_call(target):
+    model = parse(
+        """(map(string, float) x, map(int64, float) shared, string[N] words) => (y, z, w, tokens) {
+            row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["b", "c", "d"]>(x)
+            y = Neg(row)
+            z = ai.onnx.ml.DictVectorizer<int64_vocabulary = [2, 1]>(shared)
+            w = ai.onnx.ml.CastMap(shared)
+            tokens = com.microsoft.Tokenizer<
+                mark = 0, mincharnum = 1, pad_value = "", tokenexp = ".">(words)
+        }"""
+    )
+    compiled = onnxc.compile(model, target)
+    assert list(compiled._engine.python.first_steps) == [0]
+    feed = {"shared": {1: 0.5}, "words": np.array(["ab", "c"], object)}
+    for x in {"c": 0.1, "a": 2.0}, {"b": 1.5, "d": -1e30}:
+        assert_same(compiled.run(None, feed | {"x": x}), reference(model, feed | {"x": x}))
+    assert compiled(x={"d": 3, b"b": np.float32(1)}, **feed)[0].tolist() == [[-1, 0, -3]]
+    assert compiled(x={}, **feed)[0].tolist() == [[0, 0, 0]]
+    for x in {1: 1.0}, {"b": "1"}, [1.0]:
+        with pytest.raises(onnxc.InputError, match="input 'x': expected map<string> of float32"):
+            compiled(x=x, **feed)
+    with pytest.raises(onnxc.InputError, match=r"input 'words': expected string"):
+        compiled({}, {}, np.array([["a"]]))
 
 
 def test_calls_do_not_share_handles(greeter):

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -103,13 +103,28 @@ def _services() -> Library:
 
 def _linked_services() -> Library:
     # Without a cache, optimizing would add to every start-up, and gain nanoseconds.
-    code, table = host_code(services_source(host_triple(), "python")), _numpy_table()
-    library = Library([code], imports={name: table[n] for name, n in _NUMPY_FUNCTIONS.items()})
-    ctypes.c_void_p.from_address(library["onnxc_array_type"]).value = table[_NUMPY_ARRAY_TYPE]
+    library = extension(services_source(host_triple(), "python"), optimize=False)
+    array_type = _numpy_table()[_NUMPY_ARRAY_TYPE]
+    ctypes.c_void_p.from_address(library["onnxc_array_type"]).value = array_type
     after_fork(ctypes.CFUNCTYPE(None)(library["onnxc_forget_workers"]))
-    # Workers, and the destructors of outputs, run this code until the process ends.
+    return library
+
+
+def extension(source: str, *, optimize: bool) -> Library:
+    """Compile and link LLVM IR that may call Python's and NumPy's functions."""
+    table = _numpy_table()
+    imports = {name: table[number] for name, number in _NUMPY_FUNCTIONS.items()}
+    library = Library([host_code(source, optimize=optimize)], imports=imports)
+    # Workers, builtins and the destructors of outputs may run this code until the process ends.
     python_function("Py_IncRef", None, ctypes.py_object)(library)
     return library
+
+
+def builtin(method: int) -> Callable[..., Any]:
+    """Return the function that a `PyMethodDef` at this address describes."""
+    new = python_function("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
+    function: Callable[..., Any] = new(method, None, None)
+    return function
 
 
 def address_of(function: Any) -> int:

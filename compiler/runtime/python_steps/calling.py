@@ -33,7 +33,9 @@ def as_compiled(artifact: Artifact, part: PythonPart) -> Artifact:
     """Return the artifact with the inputs and outputs that its code has."""
     operands = {position: step.inputs[0] for position, step in part.final_steps.items()}
     outputs = [operands.get(n) or native_form(info) for n, info in enumerate(artifact.outputs)]
-    return replace(artifact, inputs=list(map(native_form, artifact.inputs)), outputs=outputs)
+    results = {position: step.outputs[0] for position, step in part.first_steps.items()}
+    inputs = [results.get(n) or native_form(info) for n, info in enumerate(artifact.inputs)]
+    return replace(artifact, inputs=inputs, outputs=outputs)
 
 
 def with_python_steps(
@@ -85,7 +87,7 @@ class _Caller:
         self._service = _Service(call, part, table)
         # A device's workspace checks shapes itself, and would speak of handles if one is wrong.
         self._in_python = {
-            position: info
+            position: _encoder(table, info, part.first_steps.get(position))
             for position, info in enumerate(artifact.inputs)
             if containers(info) or (artifact.device and not is_numeric(info))
         }
@@ -116,9 +118,16 @@ class _Caller:
 
     def _encoded_in_python(self, values: Sequence[Any]) -> Sequence[Any]:
         arrays = list(values)
-        for position, info in self._in_python.items():
-            arrays[position] = self._table.encode(converted(values[position], info), info)
+        for position, encode in self._in_python.items():
+            arrays[position] = encode(values[position])
         return arrays
+
+
+def _encoder(table: Table, info: TensorInfo, step: PythonStep | None) -> Callable[[Any], Any]:
+    if step is None:
+        return lambda value: table.encode(converted(value, info), info)
+    role = f"{step.node}, result"
+    return lambda value: converted(step.call(converted(value, info)), step.outputs[0], role)
 
 
 class _Service:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxc.errors import UnsupportedError
-from onnxc.runtime.native.extensions import builtin, extension
+from onnxc.runtime.native.linking import builtin, extension
 from onnxc.runtime.strings.operators import MurmurHash3, StringNormalizer, Tokenizer
 from onnxc.runtime.strings.regex import compile_re2
 from onnxc.runtime.tensors import STRING, Array, dtype_named
@@ -185,20 +185,22 @@ def _native_zip_map() -> Run:
 
 
 @_implements("DictVectorizer", _ML)
-def _dict_vectorizer(vocabulary: list[int | str], absent: int | str) -> Run:
-    """It takes time for each item of the map, and next to none for the rest of the vocabulary."""
+def _dict_vectorizer(vocabulary: list[int | str], absent: int | str, dtype: str = "") -> Run:
+    """It takes time for each item of the map, and next to none for the rest of the vocabulary.
+
+    Earlier releases gave no `dtype`.
+    """
     columns: dict[int | str, list[int]] = {}
     for column, key in enumerate(vocabulary):
         columns.setdefault(key, []).append(column)
+    blank = np.full(len(vocabulary), absent, dtype_named(dtype) if dtype else STRING)
 
-    def run(x: dict[int | str, Any]) -> Array:
-        places = [column for key in x for column in columns.get(key, ())]
-        values = np.array(
-            [absent, *(x[vocabulary[n]] for n in places)], STRING if absent == "" else None
-        )
-        row = values[:1].repeat(len(vocabulary))
-        row[places] = values[1:]
-        return row[None]
+    def run(x: dict[int | str, Any]) -> Any:
+        row = blank.copy()
+        for key, value in x.items():
+            for column in columns.get(key, ()):
+                row[column] = value
+        return row[None] if dtype else [row.tolist()]
 
     return run
 

@@ -31,7 +31,10 @@ ANY_SIZE = -1
 
 @dataclass(frozen=True, eq=False)
 class PythonStep:
-    """`node` is how messages speak of it. An omitted input has None for its type."""
+    """`node` is how messages speak of it. An omitted input has None for its type.
+
+    If it `takes_input`, the caller runs it on the input at that position, and passes its result.
+    """
 
     domain: str
     op_type: str
@@ -40,6 +43,7 @@ class PythonStep:
     inputs: Sequence[TensorInfo | None]
     outputs: Sequence[TensorInfo]
     node: str
+    takes_input: int | None = None
 
     def __repr__(self) -> str:
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
@@ -65,19 +69,22 @@ class PythonStep:
             return self.function.step(len(self.inputs[0].shape), len(self.outputs[0].shape))
         return None
 
-    def run(
-        self, table: Table, operands: Sequence[Array], shapes: Sequence[Sequence[int]]
-    ) -> list[Array]:
-        """Map tensors as compiled code sees them to others, which it expects to have `shapes`."""
-        given = iter(operands)
-        values = [info and table.decode(next(given), info) for info in self.inputs]
+    def call(self, *values: Any) -> Any:
+        """Call the function, and say which node any error is from."""
         try:
-            results = self.function(*values)
+            return self.function(*values)
         except Exception as error:
             if self.is_builtin and isinstance(error, ValueError | OverflowError):
                 raise InputError(f"{self.node}: {error}") from error
             error.add_note(f"raised in the {self.node}")
             raise
+
+    def run(
+        self, table: Table, operands: Sequence[Array], shapes: Sequence[Sequence[int]]
+    ) -> list[Array]:
+        """Map tensors as compiled code sees them to others, which it expects to have `shapes`."""
+        given = iter(operands)
+        results = self.call(*[info and table.decode(next(given), info) for info in self.inputs])
         if not isinstance(results, tuple):
             results = (results,)
         if len(results) < len(self.outputs):
@@ -102,6 +109,7 @@ class PythonStep:
             "inputs": [info and described(info) for info in self.inputs],
             "outputs": list(map(described, self.outputs)),
             "node": self.node,
+            **({} if self.takes_input is None else {"takes_input": self.takes_input}),
         }
 
     @staticmethod
@@ -125,6 +133,11 @@ class PythonPart:
     strings: Sequence[str]
     steps: list[PythonStep] = field(default_factory=list)
     final_steps: dict[int, PythonStep] = field(default_factory=dict)
+
+    @property
+    def first_steps(self) -> dict[int, PythonStep]:
+        """The steps that the caller runs beforehand, by the position of the input of each."""
+        return {step.takes_input: step for step in self.steps if step.takes_input is not None}
 
     @cached_property
     def table(self) -> Table:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxc.runtime.native.extensions import builtin, extension
-from onnxc.runtime.native.linking import Library
+from onnxc.runtime.native.linking import Library, builtin, extension
 from onnxc.runtime.tensors import HANDLE, STRING, Array
 
 _SEED = int.from_bytes(os.urandom(7))  # so that nobody can choose inputs that collide

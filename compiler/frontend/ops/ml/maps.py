@@ -28,7 +28,8 @@ def dict_vectorizer(
     if keys is None or kind.outermost not in MAPS:
         raise ValueError("it needs a map, and a vocabulary of the type of its keys")
     result, absent = (Kind(kind.dtype), [1, len(keys)]), "" if kind.dtype == STRING else 0
-    return in_python("DictVectorizer", 1, [x], [result], ML, vocabulary=keys, absent=absent)
+    attributes = {"vocabulary": keys, "absent": absent, "dtype": kind.dtype.name}
+    return in_python("DictVectorizer", 1, [x], [result], ML, **attributes)
 
 
 @operator("CastMap", domain=ML, limits="Python")
