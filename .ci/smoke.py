@@ -13,11 +13,12 @@ import onnxc
 from onnxc.runtime.native import system
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+OPSETS = '"": 21, "ai.onnx.ml": 3, "com.microsoft": 1'
 random = np.random.default_rng(0)
 
 
 def compiled(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: [{OPSETS}]> g {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in weights.items())
     return onnxc.compile(model, threads=2)
 
@@ -52,6 +53,22 @@ def the_c_library_and_python_steps(folder):
     assert twice.tolist() == ["éé"] and not np.array_equal(noise, model(x, ["é"])[1])
 
 
+def native_strings(folder):
+    model = compiled("""(string[n] text) => (string[n, ?] tokens, counted) {
+        lower = StringNormalizer<case_change_action = "LOWER">(text)
+        tokens = com.microsoft.Tokenizer<
+            mark = 0, mincharnum = 1, pad_value = "", tokenexp = "[^ ]+">(lower)
+        counts = TfIdfVectorizer<
+            mode = "TF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 0,
+            ngram_counts = [0, 1], ngram_indexes = [0, 1], pool_strings = ["é", "a", "é"]>(tokens)
+        counted = ai.onnx.ml.ZipMap<classlabels_strings = ["one", "two"]>(counts)
+    }""")
+    for dtype in object, str:
+        tokens, counted = model(np.array(["É A é", "模型"], dtype))
+        assert tokens.tolist() == [["é", "a", "é"], ["模型", "", ""]]
+        assert counted == [{"one": 2, "two": 1}, {"one": 0, "two": 0}]
+
+
 def the_command_line(folder):
     arguments = [EXAMPLES / "digits.onnx", "--inputs", EXAMPLES / "digits.npz"]
     command = [sys.executable, "-m", "onnxc", "run", *arguments, "-o", folder / "out.npz"]
@@ -66,6 +83,6 @@ if __name__ == "__main__":
     print(system.host_platform(), *sorted(system.host_features()))
     checks = products_from_several_threads, integer_products, the_c_library_and_python_steps
     with tempfile.TemporaryDirectory() as scratch:
-        for check in *checks, the_command_line:
+        for check in *checks, native_strings, the_command_line:
             check(Path(scratch))
             print("right:", check.__name__.replace("_", " "), flush=True)

@@ -37,6 +37,7 @@ from onnxc.passes.sparsity.propagation import Matrix, mapped, segments_of, with_
 from onnxc.passes.sparsity.segments import Segment, Sparse, densified, product, reduction
 
 _NARROWEST_TALLY = 1024  # a few passes over a shorter row cost less than sorting its entries
+_WIDEST = 1 << 24  # the pass lists a matrix's columns
 _IDEMPOTENT = ("min", "max", "and", "or")
 
 
@@ -178,7 +179,7 @@ class _SparseRewriter:
 
 
 def _is_wide(size: Size) -> bool:
-    return isinstance(size, int) and 1 < size < 2**31 - 1
+    return isinstance(size, int) and 1 < size <= _WIDEST
 
 
 def _runs(ordered: Tensor, width: int) -> tuple[Tensor, Tensor]:

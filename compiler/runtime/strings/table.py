@@ -30,11 +30,15 @@ class _Table(ctypes.Structure):
     )
 
 
+def library_source() -> str:
+    files = (Path(__file__).with_name(f"{name}.ll") for name in ("table", "arrays", "operators"))
+    return "\n".join(file.read_text("utf-8") for file in files)
+
+
 @cache
 def library() -> Library:
     """Only a model that reads strings needs this, so it is not among the runtime's services."""
-    files = (Path(__file__).with_name(f"{name}.ll") for name in ("table", "arrays", "operators"))
-    linked = extension("\n".join(file.read_text("utf-8") for file in files), optimize=True)
+    linked = extension(library_source(), optimize=True)
     facts = _Facts.from_address(linked["onnxc_facts"])
     facts.header_size, facts.array_type = object.__basicsize__, np.ndarray
     facts.handle_dtype = HANDLE

@@ -5,7 +5,17 @@ import sys
 import numpy as np
 import pytest
 
-from onnxc.runtime.strings.table import StringTable
+from onnxc.runtime.native.compiling import object_code
+from onnxc.runtime.native.image import Image
+from onnxc.runtime.native.triples import SYSTEMS
+from onnxc.runtime.strings.table import StringTable, library_source
+
+
+@pytest.mark.parametrize("triple", [triple for own in SYSTEMS.values() for triple in own.values()])
+def test_the_code_links_for_every_system(triple):
+    image = Image([object_code(library_source(), triple, optimize=True)])
+    imports = {name for name in image.table if isinstance(name, str) and name[:2] != "Py"}
+    assert imports <= {"malloc", "free", "memcpy", "memset", "bzero"}
 
 
 def test_handles_are_those_of_a_dictionary():
