@@ -1,6 +1,7 @@
 """What a kernel's source may call, beyond the arithmetic that it has in common with the CPU's."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -9,7 +10,7 @@ from numba import types
 
 from onnxc.codegen.language.types import Site, Vector, literal
 from onnxc.codegen.language.vectors import I8, I32, I64, element_type
-from onnxc.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from onnxc.ir.dtypes import BOOL, FLOAT32, INT32, DType, is_float
 from onnxc.targets.cuda.lowering.memory import LANGUAGE, address, define
 
 __all__ = ["LANGUAGE"]
@@ -88,8 +89,18 @@ def _with_part(site: Site) -> Any:
 
 @define("joined", lambda *parts: Vector(parts[0].element, sum(x.lanes for x in parts)))
 def _joined(site: Site) -> Any:
-    vectors: Any = site.vectors
-    return vectors.gathered([x for part in site.arguments for x in vectors.elements(part)])
+    return _concatenated(site.vectors, site.arguments)
+
+
+def _concatenated(vectors: Any, parts: Sequence[Any]) -> Any:
+    """Halves of one length take a single instruction, which spares the compilers much time."""
+    if len(parts) == 1:
+        return parts[0]
+    middle = len(parts) // 2
+    low, high = _concatenated(vectors, parts[:middle]), _concatenated(vectors, parts[middle:])
+    if low.type == high.type:
+        return vectors.shuffle(low, high, range(2 * low.type.count))
+    return vectors.gathered(vectors.elements(low) + vectors.elements(high))
 
 
 @define("highest", lambda *parts: Vector(FLOAT32, 1))
@@ -151,6 +162,8 @@ def _add_outer(site: Site) -> Any:
     width, lanes = row.type.count, range(vectors.lanes)
     column = vectors.shuffle(column, column, [lane // width for lane in lanes])
     row = vectors.shuffle(row, row, [lane % width for lane in lanes])
+    if is_float(dtype):
+        return vectors.intrinsic("fma", column, row, sums)
     return vectors.apply("fma", dtype, column, row, sums)
 
 
@@ -196,5 +209,5 @@ def _mma(site: Site) -> Any:
     for n in range(0, b.type.count, 2):
         columns = vectors.shuffle(b, b, range(n, n + 2))
         old = vectors.shuffle(sums, sums, range(2 * n, 2 * n + 4))
-        results += vectors.elements(vectors.call(name, old.type, a, columns, old))
-    return vectors.gathered(results)
+        results.append(vectors.call(name, old.type, a, columns, old))
+    return _concatenated(vectors, results)

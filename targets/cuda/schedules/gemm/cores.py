@@ -16,9 +16,7 @@ from onnxc.targets.cuda.schedules.gemm.plans import FRAGMENT, Block
 from onnxc.targets.cuda.schedules.gemm.slabs import Slabs, Swizzled
 from onnxc.targets.cuda.schedules.source import BlockSource
 
-_MOST_UNROLLED = (
-    1024  # additions, for each thread. Unrolled, a turn's loads overlap the one before.
-)
+_MOST_UNROLLED = 512  # additions of a thread. Unrolled, a turn's loads overlap the turn before.
 Side = Sequence[Slabs]  # those of an operand, and then those of its scales if it has any
 
 

@@ -138,12 +138,14 @@ class Block:
         )
         total = self.sums * product.dtype.itemsize // WORD * (2 if is_long else 1)
         lines = plan.height + plan.width
-        total += lines // 4 * (3 if product.span else 1) if product.mma else lines * 3
+        fragments = lines // 4 if product.mma else lines * 3
+        total += fragments * 3 * min(self.additions, 2) if product.span else fragments
         for slab in self.slabs:
             operand = slab.operand
             held = (-(-operand.lanes_of(x) * x.dtype.itemsize // WORD) for x in operand.fetched)
             place = 2 * len(operand.lines if operand.along_steps else operand.steps)
-            total += self.pieces(slab) * (place + sum(held))
+            stored = 0 if operand.copy else min(operand.run, 4) * len(operand.parts)
+            total += self.pieces(slab) * (place + sum(held) + stored)
         return total + _OTHER_REGISTERS
 
     @property
