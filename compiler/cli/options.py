@@ -91,6 +91,9 @@ def _compile_flags(
     keep_float: Annotated[
         list[str] | None, Option(metavar="NODE", help="Exempt this node from --precision.")
     ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Time the best plans of each product on the GPU.")
+    ] = False,
     dump_dir: Annotated[
         Path | None, Option(help="Write the IR of every pass, and the kernels' code, here.")
     ] = None,
@@ -107,6 +110,7 @@ def _compile_flags(
         "precision": precision,
         "calibration": calibration,
         "keep_float": keep_float,
+        "tune": tune or None,
         "dump_dir": dump_dir,
     }
     return {name: value for name, value in flags.items() if value is not None}

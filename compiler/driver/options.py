@@ -11,6 +11,7 @@ from onnxc.errors import InputError
 from onnxc.frontend.signature import Constants, Shapes
 from onnxc.passes.generation.step import DecoderStep
 from onnxc.passes.order import HIGHEST_LEVEL
+from onnxc.runtime.cuda.device import CUDA
 from onnxc.runtime.executable import device_number
 
 
@@ -29,12 +30,15 @@ class Options:
     keep_float: Iterable[str] = ()
     decoder: DecoderStep | None = None
     device: int = 0
+    tune: bool = False
 
     def settled(self) -> Options:
         """Return the options with lists for what may be iterators, or single items."""
         check_choice(self.precision, self.calibration is not None)
         if self.precision == TF32 and self.target == "cpu":
             raise InputError("precision='tf32' is for a GPU's tensor cores: it needs target='cuda'")
+        if self.tune and self.target != CUDA:
+            raise InputError(f"tuning times kernels on a GPU, so it needs target={CUDA!r}")
         return replace(
             self,
             device=device_number(self.device, self.target),

@@ -71,6 +71,7 @@ def compile(
     dump_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     device: int = 0,
+    tune: bool = False,
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
@@ -89,6 +90,7 @@ def compile(
         dump_dir: A folder for the IR after every pass, the kernels' code and the memory plan.
         threads: The most threads that one call uses. By default, one for each core.
         device: The number of the GPU to run on, which is also the default for `arch`.
+        tune: Time the few best plans of each product on that GPU, and cache the winners.
     """
     thread_count(threads)
     options = Options(
@@ -96,7 +98,7 @@ def compile(
     )
     options = replace(options, precision=precision, calibration=calibration, keep_float=keep_float)
     # The caller's iterators run here, where they may still wait for a thread that forks.
-    options = replace(options, device=device).settled()
+    options = replace(options, device=device, tune=tune).settled()
     with progress_line() as progress:
         return _compile_model(source, options, threads, progress)
 
@@ -246,10 +248,15 @@ def _target(options: Options, cache: Cache) -> Target:
         return CpuTarget(options.arch, cache)
     if options.target not in (CUDA, EMULATOR):
         raise TargetError(f"unknown target {options.target!r}: choose cpu, {CUDA} or {EMULATOR}")
-    target = CudaTarget(options.target, options.arch, cache, options.device)
-    if options.precision == TF32:
-        target.round_to_tf32(options.keep_float)
-    return target
+    return CudaTarget(
+        options.target,
+        options.arch,
+        cache,
+        options.device,
+        tune=options.tune,
+        tf32=options.precision == TF32,
+        keep_float=options.keep_float,
+    )
 
 
 def _notes(model: onnx.ModelProto, imported: Imported, planned: Graph) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from onnxc.targets.cuda.host import DeviceProgram
 from onnxc.targets.cuda.lowering.linking import for_gpu
 from onnxc.targets.cuda.lowering.objects import Compiler
 from onnxc.targets.cuda.lowering.toolkit import assemble
-from onnxc.targets.cuda.schedules.schedule import schedule
+from onnxc.targets.cuda.schedules.schedule import by_estimate, schedule
 from onnxc.targets.cuda.schedules.source import BlockFunction
+from onnxc.targets.cuda.tuning import Tuner
 
 
 class CudaTarget:
@@ -29,9 +30,21 @@ class CudaTarget:
     In that order, neighbouring jobs do not lower the same kernel at once.
     """
 
-    def __init__(self, name: str, arch: str | None, cache: Cache, device: int = 0) -> None:
-        self.name, self._arch = name, find_arch(name, arch, device)
-        self.machine, self._keep_float = self._arch.machine, set[str]()
+    def __init__(
+        self,
+        name: str,
+        arch: str | None,
+        cache: Cache,
+        device: int = 0,
+        *,
+        tune: bool = False,
+        tf32: bool = False,
+        keep_float: Iterable[str] = (),
+    ) -> None:
+        self.name, self._arch = name, replace(find_arch(name, arch, device), rounds_to_tf32=tf32)
+        if tf32 and not self._arch.has_tensor_cores:
+            raise TargetError(f"precision='tf32' needs sm_80 or later, and not {self._arch.name}")
+        self.machine, self._keep_float = self._arch.machine, set(keep_float)
         self._compiler = compiler = Compiler(self._arch, cache)
         cubins = {f"sm_{c}": partial(compiler.cubin, capability=c) for c in self._arch.capabilities}
         self._formats: dict[str, Callable[[BlockFunction], bytes]] = (
@@ -39,16 +52,12 @@ class CudaTarget:
             if self._arch.is_emulated
             else {PTX: compiler.ptx, **cubins}
         )
-
-    def round_to_tf32(self, keep_float: Iterable[str]) -> None:
-        """Put float32 products on tensor cores, except those of the ONNX nodes with these names."""
-        if not self._arch.has_tensor_cores:
-            raise TargetError(f"precision='tf32' needs sm_80 or later, and not {self._arch.name}")
-        self._arch, self._keep_float = replace(self._arch, rounds_to_tf32=True), set(keep_float)
+        self._choose = Tuner(self._formats, cache, device) if tune else by_estimate
 
     def _schedule(self) -> Schedule:
+        """The nodes that `keep_float` names are not rounded to TensorFloat-32."""
         usual, exact = (
-            reusing(partial(schedule, arch=arch))
+            reusing(partial(schedule, arch=arch, choose=self._choose))
             for arch in (self._arch, replace(self._arch, rounds_to_tf32=False))
         )
 

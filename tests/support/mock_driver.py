@@ -90,6 +90,7 @@ SIGNATURES = {
     "cuEventRecord": [Handle, Handle],
     "cuEventQuery": [Handle],
     "cuEventSynchronize": [Handle],
+    "cuEventElapsedTime": [POINTER(ctypes.c_float), Handle, Handle],
     "cuEventDestroy": [Handle],
     **{
         f"cuMemcpy{way}Async": [Handle, Handle, c_size_t, Handle]
@@ -140,6 +141,7 @@ class MockDriver:
         self.default_stream, self.transfers, self.refuses_updates = [], [], False
         self.live = defaultdict(dict)  # by kind, and then by handle
         self.retained, self._shared_limits = 0, {}
+        self._clock, self._times = 0, {}
         self._is_initialized, self._depths = False, defaultdict(int)
 
     def __enter__(self):
@@ -230,10 +232,22 @@ class MockDriver:
                     queue.pop(0)()
 
     def cuEventCreate(self, out, flags):
-        assert flags == _DISABLE_TIMING
+        assert flags in (0, _DISABLE_TIMING)
         self._create("event", out, [])
+        if not flags:
+            self._times[out[0]] = None
+
+    def cuEventElapsedTime(self, out, start, stop):
+        assert not self.cuEventQuery(start) and not self.cuEventQuery(stop)
+        out[0] = self._times[stop] - self._times[start]
+
+    def milliseconds(self, kernel):
+        """Return by how much a launch advances the clock that events read."""
+        return 1
 
     def cuEventRecord(self, event, stream):
+        if event in self._times:
+            self._queue(stream).append(lambda: self._times.update({event: self._clock}))
         self.live["event"][event][:] = self._marks(self._queue(stream))
 
     def cuCtxRecordEvent(self, context, event):
@@ -359,6 +373,7 @@ class MockDriver:
 
         def run():
             self.launches.append(arguments)
+            self._clock += self.milliseconds(kernel)
             limits = tuple(map(self.emulator.room_at, arguments[2 : 2 + kernel.buffers]))
             self.emulator.submit(Launch(number, sizes[0], arguments, limits))
 
