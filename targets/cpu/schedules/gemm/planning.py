@@ -209,6 +209,9 @@ def block_size(rows: Size, most: Size, unit: int, others: Size) -> Size:
     """Return an even block size, small enough that with `others` every thread has tasks."""
     if dims.at_most(rows, unit):
         return unit
-    sharing = dims.ceil_div((THREADS.dim - 1) * _TASKS_PER_THREAD, others)
-    blocks = dims.maximum(dims.ceil_div(rows, most), sharing, 1)
+    threads, fewest = THREADS.dim, dims.ceil_div(rows, most)
+    if others == 1:  # each block reads all the weights, so a thread gets few, and all get as many
+        blocks = threads * dims.maximum(dims.ceil_div(fewest, threads), dims.minimum(threads, 2))
+    else:
+        blocks = dims.maximum(fewest, dims.ceil_div((threads - 1) * _TASKS_PER_THREAD, others), 1)
     return dims.maximum(dims.ceil_div(rows, blocks * unit), 1) * unit
