@@ -18,7 +18,7 @@ random = np.random.default_rng(0)
 
 
 def compiled(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: [{OPSETS}]> g {text}')
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{OPSETS}]> g {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in weights.items())
     return onnxc.compile(model, threads=2)
 

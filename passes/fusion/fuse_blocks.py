@@ -8,13 +8,16 @@ from onnxc.ir.patterns import can_cut, is_weight, members, row_axes, sharing_row
 from onnxc.ir.primitives import Contract, Fused, Map, Reduce
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size, typical
+from onnxc.passes.fusion.broadcasts import with_broadcast_rows
 from onnxc.passes.fusion.grouping import Group, Grouping
 
 _MOST_PRIMITIVES = 20
+_WIDEST_SCORES = 32  # keys for each query: with more, there may be too few blocks for the threads
 
 
 def fuse_blocks(graph: Graph, machine: Machine) -> Graph:
     """Run contractions with the nodes between them, as in attention, a block of rows at a time."""
+    graph = with_broadcast_rows(graph)
     grouping = Grouping(graph)
     for node in graph:
         joined: list[Group] = []
@@ -86,10 +89,15 @@ def _common_rows(nodes: Sequence[Node], machine: Machine) -> Size | None:
     shape = primitives[-1].outputs[0].shape
     for count in reversed(range(1, len(shape))):
         rows = dims.product(shape[:count])
-        if rows == 0 or not can_cut(primitives, rows) or sharing_rows(primitives, rows) == 1:
+        if rows == 0 or not can_cut(primitives, rows):
+            continue
+        if (sharing := sharing_rows(primitives, rows)) == 1:
             continue
         sizes = {v: dims.product(v.shape[row_axes(v.shape, rows) :]) for v in made}
         if all(sizes[node.output] != 1 for node in primitives if isinstance(node.op, Contract)):
-            fits = max(map(typical, sizes.values())) <= machine.cache_bytes // 128
-            return rows if fits else None
+            longest = machine.cache_bytes // 128
+            if machine.has_microkernels and not _weight_bytes(nodes):
+                # A few long rows of attention stay in some cache, where all its scores would not.
+                longest = max(longest, _WIDEST_SCORES * typical(sharing))
+            return rows if max(map(typical, sizes.values())) <= longest else None
     return None

@@ -23,7 +23,7 @@ from onnxc.targets.cpu.schedules.gemm.emitting import ProductWriter
 from onnxc.targets.cpu.schedules.gemm.planning import block_size, plan_product
 from onnxc.targets.cpu.schedules.loops import cycles_of, plan_nest, write_nest
 
-_SHORTEST_BLOCK = 18  # fewer rows would wait for panels that come from beyond the cache
+_SHORTEST_BLOCK = 24  # fewer rows could not prefetch all of a panel from beyond the cache
 _TALLEST_BLOCK = 96
 _MOST_ABREAST = 8
 _FIRST_CACHE_BYTES = 16 << 10

@@ -215,3 +215,21 @@ def test_a_recording_is_not_one_row_and_a_column_is_none():
         assert not any("fused rows" in kernel for kernel in steps(parse(text)))
     [kernel] = steps(parse(whole.replace("frames", "64")))
     assert "fused rows" in kernel
+
+
+ATTENTION = """(float[n, 2, {0}, 8] x, float[m, 1, 1, {0}] mask) => (y) {{
+    keys = Transpose<perm = [0, 1, 3, 2]>(x)  products = MatMul(x, keys)
+    scores = Add(products, mask)  weights = Softmax(scores)  y = MatMul(weights, x)
+}}"""
+
+
+@pytest.mark.parametrize("length", ["s", 8192])
+def test_attention_is_one_kernel_however_long_and_whatever_the_batch_of_its_mask(length):
+    [kernel] = steps(parse(ATTENTION.format(length)), arch="x86-64-v3")
+    assert "fused blocks" in kernel
+
+
+def test_fused_attention_broadcasts_to_its_mask():
+    batches = (2, 2), (2, 1), (1, 3)
+    feeds = ({"x": floats(n, 2, 70, 8), "mask": floats(m, 1, 1, 70)} for n, m in batches)
+    check(parse(ATTENTION.format("s")), *feeds)

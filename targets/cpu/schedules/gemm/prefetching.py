@@ -17,7 +17,7 @@ def fetch_ahead(
 ) -> list[str]:
     """Return where a tile fetches ahead, and how many bytes at each step.
 
-    That is its share of the next weights or, once those stay in the cache, of the next results.
+    That is its share of the next panels or, once those stay in the cache, of the next results.
     """
     size, product = source.size, plan.product
     originals, item = source.flatten.originals, product.panel_operand.dtype.itemsize
@@ -26,7 +26,12 @@ def fetch_ahead(
     choices = []
     if plan.panels == "decoded" and plan.panel_load is not None:
         return _next_codes(source, product, call, plan.panel_load, steps)
-    if panels in originals and originals[panels].data is not None:
+    is_weight = panels in originals and originals[panels].data is not None
+    # Fused blocks copy all their panels at once, and the keys of a long sequence leave the cache.
+    has_all = (
+        plan.panels == "copied" and panels.size == product.panels * product.depth * product.width
+    )
+    if is_weight or (has_all and plan.bands != 1 and not product.member):
         share = dims.minimum(dims.ceil_div(step_items, call.tiles), most // item)
         at = start + steps * (step_items * plan.band + call.tile * share)
         choices.append([f"address({source.buffer(panels)}, {size(at)})", size(share * item)])
