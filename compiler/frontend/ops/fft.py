@@ -41,12 +41,16 @@ def transform(x: Tensor, sign: int, bins: Size) -> Tensor:
             return _direct(x, sign, bins)
         plan = _factored(length)
         return _stockham(x, sign, bins, plan) if plan else _bluestein(x, sign, bins)
-    plan = _power_of_two(length)
-    [y] = branch(
-        dims.is_equal(plan.length, length),
-        lambda: [_stockham(x, sign, bins, plan)],
-        lambda: [_bluestein(x, sign, bins)],
-    )
+
+    def fast() -> list[Tensor]:
+        plan = _power_of_two(length)
+        return branch(
+            dims.is_equal(plan.length, length),
+            lambda: [_stockham(x, sign, bins, plan)],
+            lambda: [_bluestein(x, sign, bins)],
+        )
+
+    [y] = branch(dims.is_less(length, _LANES), lambda: [_direct(x, sign, bins)], fast)
     return shaped(y, [*x.shape[:-2], bins, 2], "the spectrum")
 
 
@@ -133,8 +137,8 @@ def _factored(length: int) -> _Plan | None:
 
 
 def _power_of_two(least: Size) -> _Plan:
-    """Return the plan of the shortest power of two that has at least this length."""
-    vectors = (scalar(dims.maximum(least, _LANES), FLOAT64) - 0.5) / _LANES
+    """Return the plan of the first power of two from `least` on, which is `_LANES` or more."""
+    vectors = (scalar(least, FLOAT64) - 0.5) / _LANES
     bits = computed_size(ceil(log(vectors) / math.log(2)), "the stages of a transform")
     length = _LANES * computed_size(scalar(1) << bits, "the length of a transform")
     return _Plan(length, _LANES, [(2, bits % 2), (4, bits // 2)])
@@ -227,10 +231,10 @@ def _next_stage(y: Tensor, sign: int, radix: int, lanes: int) -> Tensor:
 def _bluestein(x: Tensor, sign: int, bins: Size) -> Tensor:
     """Any transform is a convolution with a chirp, which may be padded to a power of two."""
     *rows, length, _ = x.shape
-    plan, period = _power_of_two(length + bins - 1), dims.maximum(2 * length, 1)
+    plan, period = _power_of_two(length + bins - 1), 2 * length
     padded = plan.length
     chirps = tabulate(
-        [2, dims.maximum(length, bins)],
+        [2, length],
         lambda i: _root(sign * (i[1] * i[1] % period), period, i[0], x.dtype),
     )
 

@@ -13,7 +13,7 @@ def as_parts(z):
     return np.stack([z.real, z.imag], -1).astype("float32")
 
 
-@pytest.mark.parametrize("length", [1, 7, 210, 67], ids=["one", "direct", "composite", "prime"])
+@pytest.mark.parametrize("length", [7, 210, 67], ids=["direct", "composite", "prime"])
 def test_each_algorithm(length):
     x = floats(2, length, 2)
     z = x[..., 0] + 1j * x[..., 1]
@@ -43,18 +43,14 @@ def spectra(signals, target="cpu", **lengths):
     return compare
 
 
-def test_compiled_transforms_of_fixed_lengths():
-    signals = {
-        "short": floats(3, 400, 1),
-        "long": floats(1, 1 << 17, 2),
-        "prime": floats(2, 10007, 1),
-    }
-    spectra(signals, short="n, 400", long=f"1, {1 << 17}", prime="2, 10007")()
+def test_compiled_transforms_of_long_signals():
+    signals = {"smooth": floats(1, 48000, 2), "prime": floats(2, 10007, 1)}
+    spectra(signals, smooth="1, 48000", prime="2, 10007")()
 
 
 def test_a_compiled_transform_of_any_length():
     compare = spectra({"x": floats(2, 8, 1)}, x="n, length")
-    for length in 1, 2, 8, 9, 16, 32, 400, 512, 65537:
+    for length in 1, 7, 8, 9, 16, 32, 400, 512, 65537:
         compare(x=floats(2, length, 1))
 
 
@@ -71,13 +67,13 @@ def test_a_power_spectrum_is_one_kernel_whose_frames_stay_apart():
             power = ReduceSumSquare<axes = [-1], keepdims = 0>(spectrum)
         }""",
         step=160,
-        window=(window := np.hanning(512).astype(np.float32)),
+        window=(window := np.hanning(400).astype(np.float32)),
     )
     [kernel] = steps(model)
     assert "fused rows" in kernel
     x = floats(2, 2000)
     x[0, 0], x[1, 0] = np.nan, 1e30
-    frames = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), 512, -1)[:, ::160]
+    frames = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), 400, -1)[:, ::160]
     expected = (abs(np.fft.rfft(frames * window)) ** 2).astype(np.float32)
     assert_same(onnxc.compile(model).run(None, {"x": x}), [expected], 1e-6)
 
