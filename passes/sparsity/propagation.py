@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -92,8 +92,9 @@ def segments_of(matrix: Matrix, known: Known) -> list[Segment]:
         return [segment for side in sides for segment in segments_of(side, known)]
     sources = [known[access.source] for access in accesses]
     places, *others = (_places(matrix, access) for access in accesses)
-    is_alike = all(np.array_equal(places, x) for x in others) and len({*map(_layout, sources)}) == 1  # type: ignore[arg-type]
-    if places is None or not is_alike:
+    if places is None or len({*map(_layout, sources)}) > 1:
+        return [matrix.dense()]
+    if any(other is None or (other != places).any() for other in others):
         return [matrix.dense()]
     starts = np.cumsum([0, *(segment.width for segment in sources[0])])
     owners = np.searchsorted(starts, places, "right") - 1
@@ -194,24 +195,15 @@ def _background(matrix: Matrix, blanks: Mapping[Expr, Tensor]) -> Tensor | None:
         return None
     [(access, blank)] = blanks.items()
     probes = np.array([0.0, -0.0, np.nan], access.dtype)
-    results = list(_results(matrix, access, probes))
+    rows = (matrix.replacing({access: const(x, access.dtype)}).constant_row() for x in probes)
+    results = [row for row in rows if row is not None]
     if len(results) < len(probes):
         return None
-    if len({result.tobytes() for result in results}) == 1:
+    if len({row.tobytes() for row in results}) == 1:
         return constant_background(results[0])
-    keeps_zeros = all(
-        x.tobytes() == np.full(len(x), p).tobytes() for x, p in zip(results, probes[:2])
-    )
-    return (
-        blank
-        if keeps_zeros and matrix.element.dtype == blank.dtype and np.isnan(results[2]).all()
-        else None
-    )
-
-
-def _results(matrix: Matrix, access: Expr, probes: Array) -> Iterator[Array]:
-    rows = (matrix.replacing({access: const(x, access.dtype)}).constant_row() for x in probes)
-    return (row for row in rows if row is not None)
+    zeros = probes[:2].repeat(matrix.width)
+    keeps_zeros = results[0].dtype == zeros.dtype and np.stack(results[:2]).tobytes() == zeros.tobytes()
+    return blank if keeps_zeros and np.isnan(results[2]).all() else None
 
 
 def _is_blank(expr: Expr, blanks: Mapping[Expr, Tensor]) -> bool:

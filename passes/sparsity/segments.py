@@ -153,10 +153,11 @@ def _combined(op: str, parts: Sequence[Tensor]) -> Tensor:
 
 def densified(segments: Sequence[Segment], shape: Shape) -> Tensor:
     """Return the whole matrix, with these leading axes, by scattering over the background."""
-    leading, rest = shape[:-1], _joined(list(_unscattered(segments)))
-    sparse = [(start, x) for start, x in _placed(segments) if isinstance(x, Sparse)]
-    keys = _joined([_shifted(x.keys, start) for start, x in sparse])
-    values = _joined([x.values for _, x in sparse])
+    sparse = [_as_sparse(x) for x in segments]
+    leading, rest = shape[:-1], _joined(list(_backgrounds(sparse)))
+    starts = (start for start, _ in _placed(sparse))
+    keys = _joined([_shifted(x.keys, start) for x, start in zip(sparse, starts)])
+    values = _joined([x.values for x in sparse])
     return scatter(
         Formula(shape, lambda i: rest[ravel(i[:-1], leading), i[-1]]),
         keys.shape,
@@ -166,20 +167,22 @@ def densified(segments: Sequence[Segment], shape: Shape) -> Tensor:
     )
 
 
-def _unscattered(segments: Sequence[Segment]) -> Iterator[Tensor]:
+def _as_sparse(x: Segment) -> Sparse:
+    if isinstance(x, Sparse):
+        return x
+    keys = Formula(x.values.shape, lambda i: scalar(i[1], INT32))
+    return Sparse(x.width, keys, x.values, constant([0], x.values.dtype))
+
+
+def _backgrounds(segments: Sequence[Sparse]) -> Iterator[Tensor]:
+    """Neighbours that are constant become one part, which is most often a single number."""
     rows = segments[0].values.shape[0]
-    for is_constant, run in groupby(segments, lambda x: _constant_row(x) is not None):
-        if is_constant:
-            fill = np.concatenate([cast(Array, _constant_row(x)) for x in run])
+    for is_blank, run in groupby(segments, lambda x: x.fill is None):
+        if is_blank:
+            yield from (Formula([rows, x.width], x.background.broadcast_at) for x in run)
+        else:
+            fill = np.concatenate([np.broadcast_to(x.background.array(), x.width) for x in run])
             yield Formula([rows, len(fill)], constant_background(fill).broadcast_at)
-            continue
-        for x in run:
-            whole = x.values if isinstance(x, Dense) else x.background
-            yield Formula([rows, x.width], whole.broadcast_at)
-
-
-def _constant_row(x: Segment) -> Array | None:
-    return None if isinstance(x, Dense) or x.fill is None else np.broadcast_to(x.fill, x.width)
 
 
 def _shifted(keys: Tensor, start: int) -> Tensor:

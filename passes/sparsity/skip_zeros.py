@@ -63,11 +63,9 @@ class _SparseRewriter:
         with Builder().active() as builder:
             result = self._replacement(node)
         nodes = [replace(new, origins=node.origins) for new in builder.nodes]
-        return (
-            [*nodes, node]
-            if result is None
-            else [*nodes[:-1], replace(nodes[-1], outputs=node.outputs)]
-        )
+        if result is None:
+            return [*nodes, node]
+        return [*nodes[:-1], replace(nodes[-1], outputs=node.outputs)]
 
     def _replacement(self, node: Node) -> Tensor | None:
         """Trace the sparse form of the result. Return its dense form, if that has changed."""
@@ -75,10 +73,11 @@ class _SparseRewriter:
         if len(node.outputs) != 1:
             return None
         shape = node.output.shape
-        if isinstance(op, Reduce | Contract) and len(op.extents) == 1 and _is_wide(op.extents[0]):
-            return (
-                self._product(op, shape) if isinstance(op, Contract) else self._reduction(op, shape)
-            )
+        has_wide_sum = len(op.sizes()) == 1 and _is_wide(*op.sizes())
+        if isinstance(op, Contract) and has_wide_sum:
+            return self._product(op, shape)
+        if isinstance(op, Reduce) and has_wide_sum:
+            return self._reduction(op, shape)
         if not shape or not _is_wide(shape[-1]):
             return None
         if isinstance(op, Scatter) and (tally := self._tally(op, shape)):
@@ -104,11 +103,10 @@ class _SparseRewriter:
     def _matrix(self, leading: Shape, column: Size, width: Size, expr: Expr) -> Matrix:
         """Take the first axes of a primitive for rows, and one more of its loops for columns."""
         assert isinstance(width, int)
-        blank = Matrix(expr, dims.product(leading), width)
-        loops = binding(
-            [*dims.indices(leading), column], [*unravel(blank.row, leading), blank.column]
-        )
-        return replace(blank, element=Rewriter(loops, self._read_through_moves)(expr))
+        matrix = Matrix(expr, dims.product(leading), width)
+        loops = binding(dims.indices(leading), unravel(matrix.row, leading))
+        loops |= binding([column], [matrix.column])
+        return replace(matrix, element=Rewriter(loops, self._read_through_moves)(expr))
 
     def _read_through_moves(self, source: Value, at: Shape) -> Expr:
         """Otherwise a broadcast constant would look like any other matrix."""
@@ -143,10 +141,8 @@ class _SparseRewriter:
 
     def _weights(self, op: Contract, indices: Shape, trailing: Shape) -> Array | None:
         """Return the right operand as a constant matrix. One that is stored narrower stays so."""
-        right, steps = (
-            Rewriter(on_load=self._read_through_moves)(op.right),
-            dims.indices(op.extents, "k"),
-        )
+        right = Rewriter(on_load=self._read_through_moves)(op.right)
+        steps = dims.indices(op.extents, "k")
         is_plain = is_weight(right) and all(x.dtype == right.dtype for x in right.loads)
         is_fixed = dims.is_static(trailing) and right.variables <= variables_of(*indices, *steps)
         if not (is_plain and is_fixed and is_float(right.dtype)) or 0 in trailing:

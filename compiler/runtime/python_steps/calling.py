@@ -84,7 +84,12 @@ class _Caller:
         table: Table,
     ) -> None:
         self._table, self._finishing = table, _finishing(invoke, artifact, part, table)
-        self._service = _Service(call, part, table)
+        self._service = _Service(part, table)
+        self._callback = StepService(self._service.run)
+        call.python_step = linking.address_of(self._callback)
+        if any(natives := [step.native_call() for step in part.steps]):
+            self._native = NativeService(table.strings, natives, call.python_step)
+            call.python_step = self._native.address
         # A device's workspace checks shapes itself, and would speak of handles if one is wrong.
         self._in_python = {
             position: _encoder(table, info, part.first_steps.get(position))
@@ -133,15 +138,10 @@ def _encoder(table: Table, info: TensorInfo, step: PythonStep | None) -> Callabl
 class _Service:
     """The `python_step` service. An exception cannot pass through native code, so it waits here."""
 
-    def __init__(self, call: abi.Call, part: PythonPart, table: Table) -> None:
+    def __init__(self, part: PythonPart, table: Table) -> None:
         self._steps, self._table = list(map(_with_forms, part.steps)), table
         self.results: list[Array] = []
         self.errors: list[BaseException] = []
-        self._callback = StepService(self.run)
-        call.python_step = linking.address_of(self._callback)
-        if any(natives := [step.native_call() for step in part.steps]):
-            self._native = NativeService(table.strings, natives, call.python_step)
-            call.python_step = self._native.address
 
     def run(self, call: int, number: int, inputs: Any, outputs: Any) -> bool:
         try:

@@ -1,6 +1,7 @@
 """The ONNX operators that Python runs, on arrays, lists, dictionaries and None.
 
 Each function takes a step's attributes, and returns the function from its inputs to its outputs.
+A `NativeOperator` is such a function too, which compiled code can call without Python.
 Saved artifacts call these, so the attributes of one may grow but never change their meaning.
 """
 
