@@ -202,7 +202,9 @@ def _background(matrix: Matrix, blanks: Mapping[Expr, Tensor]) -> Tensor | None:
     if len({row.tobytes() for row in results}) == 1:
         return constant_background(results[0])
     zeros = probes[:2].repeat(matrix.width)
-    keeps_zeros = results[0].dtype == zeros.dtype and np.stack(results[:2]).tobytes() == zeros.tobytes()
+    keeps_zeros = (
+        results[0].dtype == zeros.dtype and np.stack(results[:2]).tobytes() == zeros.tobytes()
+    )
     return blank if keeps_zeros and np.isnan(results[2]).all() else None
 
 

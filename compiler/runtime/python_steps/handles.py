@@ -76,6 +76,6 @@ class Table:
 
     def decode_strings(self, handles: Array) -> Array:
         try:  # most are class labels, which need no new objects
-            return self.constants.take(handles) if handles.ndim else self.constants[handles, ...]
+            return self.constants[handles] if handles.ndim else self.constants[handles, ...]
         except IndexError:
             return self.strings.decode(handles)
