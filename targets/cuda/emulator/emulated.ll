@@ -32,6 +32,10 @@ define internal void @onnxc.unroll() alwaysinline {
   ret void
 }
 
+define internal void @onnxc.keep_rolled() alwaysinline {
+  ret void
+}
+
 define internal ptr @onnxc.shared_memory() alwaysinline {
   ret ptr @emulator_shared
 }

@@ -31,10 +31,13 @@ def _barrier(site: Site) -> None:
     site.vectors.call("llvm.nvvm.barrier0", ir.VoidType())
 
 
-@define("unroll", lambda: types.none)
-def _unroll(site: Site) -> None:
-    """As the last statement of a loop, it asks for that to be unrolled."""
-    site.vectors.call("onnxc.unroll", ir.VoidType())
+def _define_hint(name: str) -> None:
+    """It is the last statement of a loop, and `linking.py` turns it into that loop's metadata."""
+    define(name, lambda: types.none)(lambda site: site.vectors.call(f"onnxc.{name}", ir.VoidType()))
+
+
+_define_hint("unroll")
+_define_hint("keep_rolled")
 
 
 def _define_division(name: str, instruction: str, bits: int) -> None:

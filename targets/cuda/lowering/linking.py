@@ -9,7 +9,8 @@ from onnxc.targets.cuda.schedules.source import BlockFunction
 
 _DEFINED = re.compile(r"^define .*?@([\w.]+)\(", re.MULTILINE)
 _DECLARED = re.compile(r'^declare .*?@"([\w.]+)"\(.*', re.MULTILINE)
-_UNROLLING = re.compile(r'call void @"onnxc\.unroll"\(\)\s+(br label .*)')
+_HINT = re.compile(r'call void @"onnxc\.(unroll|keep_rolled)"\(\)\s+(br label .*)')
+_LOOPS = {"unroll": "!9002", "keep_rolled": "!9004"}
 _BYTES = {"u8": "u8", "i8": "s8"}  # as PTX names them
 _MMA_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
@@ -79,13 +80,15 @@ def for_gpu(lowered: str, function: BlockFunction) -> str:
     support = [Path(__file__).with_name("nvvm.ll").read_text()]
     support += [_VARIANTS[name](*rest) for name, rest in variants(lowered)]
     kernel = f"void ({', '.join(['i64*', 'i64', *parameter_types(function)])})* @{function.symbol}"
-    lowered = _UNROLLING.sub(r"\1, !llvm.loop !9002", lowered)
+    lowered = _HINT.sub(lambda hint: f"{hint[2]}, !llvm.loop {_LOOPS[hint[1]]}", lowered)
     return linked(lowered, function, "".join(support), function.symbol) + (
         "!nvvm.annotations = !{!9000, !9001}\n"
         f'!9000 = !{{{kernel}, !"kernel", i32 1}}\n'
         f'!9001 = !{{{kernel}, !"maxntidx", i32 {function.threads}}}\n'
         "!9002 = distinct !{!9002, !9003}\n"
         '!9003 = !{!"llvm.loop.unroll.full"}\n'
+        "!9004 = distinct !{!9004, !9005}\n"
+        '!9005 = !{!"llvm.loop.unroll.disable"}\n'
     )
 
 

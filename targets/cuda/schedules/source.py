@@ -122,12 +122,19 @@ class BlockSource(Source):
                 yield position
 
     @contextmanager
-    def unrolled(self, variable: Size) -> Iterator[None]:
-        """Open a loop of a fixed length, which NVVM is to unroll however long its body is."""
+    def _hinted(self, variable: Size, hint: str) -> Iterator[None]:
         with self.loop(variable):
             yield
             if not isinstance(variable, int):
-                self.line("unroll()")
+                self.line(f"{hint}()")
+
+    def unrolled(self, variable: Size) -> AbstractContextManager[None]:
+        """Open a loop of a fixed length, which NVVM is to unroll however long its body is."""
+        return self._hinted(variable, "unroll")
+
+    def rolled(self, variable: Size) -> AbstractContextManager[None]:
+        """Open a loop that is never unrolled, which would take more registers than there are."""
+        return self._hinted(variable, "keep_rolled")
 
     def barrier(self) -> None:
         self.line("barrier()")

@@ -44,7 +44,7 @@ class Core:
     def _each_turn(self) -> Iterator[Size]:
         """Yield the first step of each of this slice's turns in a slab."""
         steps, turn = self._plan.depth // self._plan.slices, self._product.turn
-        loop = self._source.unrolled if self._is_short else self._source.loop
+        loop = self._source.unrolled if self._is_short else self._source.rolled
         with loop(number := dims.index("k", steps // turn)):
             yield self._slice * steps + number * turn
 

@@ -73,7 +73,7 @@ def write_tile(
         results = Swizzled(
             source, "results", product.dtype, plan.slices * rows, plan.columns, core.chunk
         )
-        with source.loop(band := dims.index("rows", plan.rows // rows)):
+        with source.rolled(band := dims.index("rows", plan.rows // rows)):
             source.comment("epilogue")
             core.store(results, band, rows)
             source.barrier()
@@ -110,9 +110,9 @@ def _multiply(source: BlockSource, block: Block, core: Core, corner: Shape, spli
         source.line("commit_copies()")
 
     if copied and ahead:
-        with source.loop(early := dims.index("early", ahead)):
+        with source.rolled(early := dims.index("early", ahead)):
             copy(early)
-    with source.loop(turn := dims.index("slab", count + lag)):
+    with source.rolled(turn := dims.index("slab", count + lag)):
         if copied:
             source.line(f"wait_copies({plan.stages - 2})")
         source.barrier()
