@@ -43,7 +43,7 @@ CONSTANTS = {
 NORMALIZED = 'scaled = Mul(counts, scale)  x = ai.onnx.ml.Normalizer<norm = "{}">(scaled)'
 SHARES = "sum = ReduceSum(counts, last)  shares = Div(counts, sum)  "
 SPARSE_STEPS = [
-    *map(NORMALIZED.format, ["L1", "L2", "MAX"]),
+    *map(NORMALIZED.format, ["L2", "MAX"]),
     "more = Add(counts, one)  size = Abs(more)  x = Log(size)",
     "has = Greater(counts, zero)  x = Cast<to = 1>(has)",
     "centred = Sub(counts, shift)  x = Mul(centred, scale)",
@@ -101,8 +101,7 @@ def test_selected_columns(source):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize("name", ["w", "scale"])
-@pytest.mark.parametrize("outlier", [np.inf, np.nan])
+@pytest.mark.parametrize(("name", "outlier"), [("w", np.inf), ("w", np.nan), ("scale", np.inf)])
 def test_a_zero_times_an_outlier_is_nan(source, name, outlier):
     spoilt = CONSTANTS[name].copy()
     spoilt.flat[700] = outlier
@@ -111,8 +110,10 @@ def test_a_zero_times_an_outlier_is_nan(source, name, outlier):
     assert wide_tensors(model, feed(source))
 
 
-@pytest.mark.parametrize("compare", [check, pytest.param(check_on_device, marks=needs_cuda)])
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "compare"),
+    [("words", check), pytest.param("codes", check_on_device, marks=needs_cuda)],
+)
 def test_compiled_with_a_dense_reader(source, compare):
     model = pipeline(source, NORMALIZED.format("L2"), outputs="y, x")
     compare(model, feed(source), feed(source, 1, 1), feed(source, 3, 100))

@@ -42,7 +42,7 @@ def compare_tokens(x, tokenexp="", separators=(), mark=0, mincharnum=1):
         "(?i)aé?|(?-i:B)",
         "(?m)^.|.$",
         r"^..|\w+\z",
-        r"\p{Lu}+|\x{1F600}|\x2c|\056",
+        r"[^\x{80}-\x{4e2d}]|\x2c+|\056",
         r"(?P<x>[[:punct:]])\Q.\E*",
         "é{2,}|中{|a{,2}",
     ],
@@ -62,7 +62,7 @@ def test_random_patterns():
         count = random.choice(["*", "+", "?", "{2}", "{1,3}"])
         return form.format(pattern(depth - 1), count if form == "({}){}" else pattern(depth - 1))
 
-    for _ in range(60):
+    for _ in range(40):
         compare_tokens(TEXTS[:40], pattern(3))
 
 

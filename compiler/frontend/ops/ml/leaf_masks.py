@@ -99,7 +99,8 @@ def _numbered_leaves(forest: Forest, sizes: Array, bits: int) -> tuple[Array, Ar
 
 def _masks(flags: Array, bits: int) -> Array:
     packed = np.packbits(flags, axis=-1, bitorder="little")
-    return np.asarray(packed.view(f"<u{bits // 8}")[..., 0])
+    words: Array = packed.view(f"<u{bits // 8}")[..., 0]
+    return words
 
 
 def _cuts(forest: Forest, branches: Array, dtype: DType) -> Array:
