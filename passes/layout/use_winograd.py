@@ -101,14 +101,39 @@ _METHODS = (
 
 
 @dataclass(frozen=True)
+class _Axis:
+    """An axis of the result. A tile's pixels are as far apart as the taps, so tiles interleave."""
+
+    loop: Index
+    dilation: int
+
+    @property
+    def reach(self) -> Size:
+        """How much of the padded image the windows read."""
+        return self.loop.extent + 2 * self.dilation
+
+    def tiles(self, size: int) -> Size:
+        return dims.ceil_div(self.loop.extent, size * self.dilation) * self.dilation
+
+    def pixel(self, size: int, tile: Size, member: Size) -> Size:
+        """Return where an input of a tile lies in the padded image."""
+        return (tile // self.dilation * size + member) * self.dilation + tile % self.dilation
+
+    def located(self, size: int) -> tuple[Size, Size]:
+        """Return the tile of the current output, and which of its members that is."""
+        step, phase = self.loop.dim // self.dilation, self.loop.dim % self.dilation
+        return step // size * self.dilation + phase, step % size
+
+
+@dataclass(frozen=True)
 class _Convolution:
-    """A dense 3x3 convolution of stride 1, with its channels last."""
+    """A 3x3 convolution of stride 1 and one group, with its channels last."""
 
     input: PaddedLoad
     weights: Expr
     outer: Sequence[Index]
-    y: Index
-    x: Index
+    y: _Axis
+    x: _Axis
     feature: Index
     steps: Shape
     channels: int
@@ -116,11 +141,13 @@ class _Convolution:
 
     def pixel(self, image: Shape, row: Size, column: Size, channel: Size) -> tuple[Expr, Expr]:
         """Return whether some window reads the input at a place of the padded image, and what."""
-        at: dict[Atom, Size] = {self.y: row, self.x: column} | dict(zip(self.outer, image))
+        at: dict[Atom, Size] = dict(
+            zip((*self.outer, self.y.loop, self.x.loop), (*image, row, column))
+        )
         access, place = self.input.access, Rewriter(at | binding(self.steps, (0, 0, channel)))
         read = place.shape(access.indices)
         cropped = [axis for axis in (self.y, self.x) if not _reaches_end(self, axis)]
-        is_wanted = inside([at[axis] for axis in cropped], [axis.extent + 2 for axis in cropped])
+        is_wanted = inside([at[axis.loop] for axis in cropped], [axis.reach for axis in cropped])
         return inside(read, access.source.shape) & is_wanted, Tensor(access.source)[read]
 
 
@@ -156,17 +183,26 @@ def _as_convolution(node: Node) -> _Convolution | None:
         return None
     if set(padded.conditions) != set(conjuncts(inside(access.indices, access.source.shape))):
         return None
-    for axis, step in zip((y, x), loop_variables(steps[:2])):
-        strides = [[stride_along(index, v) for index in access.indices] for v in (axis, step)]
-        if strides[0] != strides[1] or None in strides[0]:
-            return None
-    return _Convolution(padded, op.right, outer, y, x, feature, steps, channels, features)
+    down, along = (_as_axis(access, *pair) for pair in zip((y, x), loop_variables(steps[:2])))
+    if down is None or along is None:
+        return None
+    return _Convolution(padded, op.right, outer, down, along, feature, steps, channels, features)
+
+
+def _as_axis(access: Load, loop: Index, tap: Index) -> _Axis | None:
+    """The next tap must read what this one reads for some later output."""
+    own, taps = ([stride_along(index, v) for index in access.indices] for v in (loop, tap))
+    for stride, distance in zip(own, taps):
+        if isinstance(stride, int) and isinstance(distance, int) and stride * distance > 0:
+            dilation = distance // stride
+            is_even = all(a is not None and b == a * dilation for a, b in zip(own, taps))
+            return _Axis(loop, dilation) if is_even else None
+    return None
 
 
 def _fastest_method(convolution: _Convolution, machine: Machine) -> _Method | None:
     """Estimate the cycles for one image. Transformed weights are larger, and must be fetched."""
-    height, width = typical(convolution.y.extent), typical(convolution.x.extent)
-    lanes = machine.lanes(FLOAT32)
+    y, x, lanes = convolution.y, convolution.x, machine.lanes(FLOAT32)
     inputs, outputs = (-(-n // lanes) for n in (convolution.channels, convolution.features))
 
     def products(places: int, tiles: int) -> float:
@@ -174,19 +210,20 @@ def _fastest_method(convolution: _Convolution, machine: Machine) -> _Method | No
         return max(vectors * tiles / 2, vectors * machine.vector_bytes / _BYTES_PER_CYCLE)
 
     def cycles(method: _Method) -> float:
-        places, tiles = (method.size + 2) ** 2, -(-height // method.size) * -(-width // method.size)
+        places, tiles = (method.size + 2) ** 2, typical(y.tiles(method.size) * x.tiles(method.size))
         return products(places, tiles) + places * tiles * 8 * (inputs + outputs)
 
     best = min(_METHODS, key=cycles)
-    return best if cycles(best) * _LEAST_GAIN < products(9, height * width) else None
+    direct = products(9, typical(y.loop.extent * x.loop.extent))
+    return best if cycles(best) * _LEAST_GAIN < direct else None
 
 
-def _reaches_end(convolution: _Convolution, axis: Index) -> bool:
+def _reaches_end(convolution: _Convolution, axis: _Axis) -> bool:
     """Return whether nothing lies beyond the last window. After a Slice or a Reshape, it may."""
     access = convolution.input.access
-    beyond = Rewriter({axis: axis.extent + 2, **binding(convolution.steps, (0, 0, 0))})
+    beyond = Rewriter({axis.loop: axis.reach, **binding(convolution.steps, (0, 0, 0))})
     return any(
-        stride_along(index, axis) == 1 and dims.at_most(extent, beyond.size(index))
+        stride_along(index, axis.loop) == 1 and dims.at_most(extent, beyond.size(index))
         for index, extent in zip(access.indices, access.source.shape)
     )
 
@@ -194,12 +231,12 @@ def _reaches_end(convolution: _Convolution, axis: Index) -> bool:
 def _compute(convolution: _Convolution, method: _Method, shape: Shape) -> Tensor:
     y, x, size, span = convolution.y, convolution.x, method.size, method.size + 2
     outer = [axis.extent for axis in convolution.outer]
-    tiles = [*outer, dims.ceil_div(y.extent, size), dims.ceil_div(x.extent, size)]
+    tiles = [*outer, y.tiles(size), x.tiles(size)]
 
     def pixel(i: Shape, row: int) -> Expr:
         """The last tiles overhang, and must not take in what lies there."""
         *image, tile_y, tile_x, _, column, channel = i
-        place = tile_y * size + row, tile_x * size + column
+        place = y.pixel(size, tile_y, row), x.pixel(size, tile_x, column)
         return guard(*convolution.pixel(tuple(image), *place, channel), 0)
 
     def along(axis: int, transform: Transform, tensor: Tensor, count: int) -> Tensor:
@@ -226,24 +263,21 @@ def _compute(convolution: _Convolution, method: _Method, shape: Shape) -> Tensor
 
     def output(_: Shape) -> Expr:
         """This last step goes pixel by pixel, so that any epilogue can follow it."""
-        place = [
-            *(axis.dim for axis in convolution.outer),
-            y.dim // size,
-            x.dim // size,
-            y.dim % size,
-        ]
-        feature, column = convolution.feature.dim, x.dim % size
+        (tile_y, row), (tile_x, column) = y.located(size), x.located(size)
+        image, feature = [axis.dim for axis in convolution.outer], convolution.feature.dim
+        place = [*image, tile_y, tile_x, row]
         total = rows[*place, 0, feature] * table[column, 0]
         for n in range(1, span):
             total = fma(rows[*place, n, feature], table[column, n], total)
-        return guard(scalar(is_rough) > 0, direct[0, *place[:-3], y.dim, x.dim, feature], total)
+        plain = direct[0, *image, y.loop.dim, x.loop.dim, feature]
+        return guard(scalar(is_rough) > 0, plain, total)
 
     return tabulate(shape, output)
 
 
 def _has_outliers(convolution: _Convolution, size: int, tiles: Sequence[Size]) -> Size:
     """Return 1 if the pixels of some tile differ widely in their largest channel, and else 0."""
-    images, unread = tiles[:-2], -1
+    y, x, images, unread = convolution.y, convolution.x, tiles[:-2], -1
     weights = _weights(convolution)
     shares = Tensor(Value.constant(Derived(_shares, FLOAT32, [convolution.channels], weights)))
 
@@ -251,11 +285,11 @@ def _has_outliers(convolution: _Convolution, size: int, tiles: Sequence[Size]) -
         is_read, value = convolution.pixel(i[:-2], *i[-2:], *k)
         return guard(is_read, (value * shares[k]).bitcast(INT32) & highest(INT32), unread)
 
-    padded = [*images, *(count * size + 2 for count in tiles[-2:])]
+    padded = [*images, *(axis.tiles(size) * size + 2 * axis.dilation for axis in (y, x))]
     magnitudes = reduce("max", padded, [convolution.channels], magnitude)
 
     def extremes(i: Shape, k: Shape) -> tuple[Expr, Expr]:
-        found = magnitudes[*i[:-2], i[-2] * size + k[0], i[-1] * size + k[1]]
+        found = magnitudes[*i[:-2], y.pixel(size, i[-2], k[0]), x.pixel(size, i[-1], k[1])]
         return found, found & highest(INT32)  # which makes an unread pixel the largest
 
     most, least = reduce_tuples(
@@ -283,7 +317,7 @@ def _shares(weights: Array) -> Array:
 
 def _direct(convolution: _Convolution, count: Size) -> Tensor:
     """Return `count` copies of the plain convolution. None cost neither time nor memory."""
-    axes = *convolution.outer, convolution.y, convolution.x, convolution.feature
+    axes = *convolution.outer, convolution.y.loop, convolution.x.loop, convolution.feature
     padded = convolution.input
     left = guard(inside(padded.access.indices, padded.access.source.shape), padded.access, 0)
     return contract(

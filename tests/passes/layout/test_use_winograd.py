@@ -48,6 +48,17 @@ def test_one_image_has_no_effect_on_the_one_before():
     check_winograd(model, x)
 
 
+def test_dilated_tiles_interleave():
+    text = """(float[n, 64, h, w] x) => (y) {
+        y = Conv<dilations=[2, 3], pads=[2, 1, 0, 3]>(x, k) }"""
+    model = parse(text, k=weights(64, 64, 3, 3))
+    assert "6, 6, 64] = contract" in "".join(steps(model))
+    spoiled = floats(1, 64, 19, 26)
+    spoiled[0, 7, 18, 25] = np.nan
+    images = floats(1, 64, 3, 3), floats(2, 64, 18, 26), floats(1, 64, 21, 15), spoiled
+    check(model, *({"x": x} for x in images))
+
+
 @pytest.fixture(scope="module")
 def convolution():
     text = """(float[n, 64, h, w] x) => (y) {
