@@ -99,12 +99,13 @@ def _inherited(node: Node, exprs: Sequence[Expr] = ()) -> list[int]:
         return len(access.variables.intersection(atoms)), typical(access.source.size)
 
     leader = max(loads, key=weight)
-    depths = {
-        axis: depth
-        for depth, index in enumerate(leader.indices)
-        for axis, atom in enumerate(atoms)
-        if atom in variables_of(index)
-    }
+    # The innermost place of an axis decides. Those that share it, as the phases of an upsampled
+    # image do with its channels, go by their other places.
+    places = (
+        [depth for depth, index in enumerate(leader.indices) if atom in variables_of(index)]
+        for atom in atoms
+    )
+    depths = {axis: (own[-1], own[0]) for axis, own in enumerate(places) if own}
     # Axes that the operand lacks keep their places.
     moved = iter(sorted(sorted(depths), key=depths.__getitem__))
     return [next(moved) if axis in depths else axis for axis in range(len(atoms))]

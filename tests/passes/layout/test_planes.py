@@ -68,6 +68,20 @@ def test_lone_convolutions_whose_lines_fill_no_panel(kind, arch):
     check(lone(*kind, size="h, 133"), *feeds, arch=arch, threads=2)
 
 
+def test_a_lone_convolution_over_audio_writes_its_planes_directly():
+    text = "(float[n, 1, 2005] x) => (y) { c = Conv<strides=[5]>(x, w) y = Relu(c) }"
+    model = parse(text, w=floats(70, 1, 10))
+    assert len(steps(model)) == 1
+    check(model, {"x": floats(2, 1, 2005)}, threads=2)
+
+
+def test_an_upsampled_image_keeps_its_channels_last():
+    text = """(float[n, 16, 8, 8] x) => (y) {
+        a = ConvTranspose<strides=[2, 2]>(x, up) b = Relu(a) y = Conv(b, w) }"""
+    printed = "".join(steps(parse(text, up=floats(16, 32, 2, 2), w=floats(24, 32, 1, 1))))
+    assert "f32[n0, 32, 16, 16]" not in printed
+
+
 def test_narrow_groups_of_any_size():
     sizes = (1, 1, 1), (2, 3, 17), (1, 5, 130)
     check(grouped(4, "h, w"), *({"x": floats(n, 8, h, w)} for n, h, w in sizes), threads=2)
