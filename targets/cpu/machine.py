@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnxc.ir.codes import BYTES
 from onnxc.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from onnxc.ir.expr import Expr
+from onnxc.ir.expr import Expr, Load
 from onnxc.ir.machine import Machine, Packing
 from onnxc.ir.patterns import stored_as
 from onnxc.ir.symbolic import dims
@@ -20,6 +20,7 @@ from onnxc.targets.cpu.microkernels.tiles import (
 )
 
 _BRIEF_TILE = 128  # multiply-adds, beside which a call and its epilogue cost as much again
+_COST_OF_FOLDING = 8  # the lanes of a dot product into one
 _MOST_RELOADED_BYTES = 16 << 10  # half of a first-level cache
 
 
@@ -50,6 +51,8 @@ class Cpu(Machine):
         tile = self.microkernel(left, right, column, 1, steps)
         if tile.is_depthwise and not self.suits_depthwise(tile, column, steps):
             return Packing(max(dims.typical(column.extent), 1))
+        if isinstance(right, Load) and not tile.is_depthwise and prefers_dots(tile, column, steps):
+            return Packing(1)
         return tile.packing
 
     def suits_depthwise(self, tile: Tile, column: Index, steps: Sequence[Index]) -> bool:
@@ -116,3 +119,15 @@ class Cpu(Machine):
             return vectors
         # A last panel of one vector would spend more time on loads than on arithmetic.
         return widest - 1 if vectors % widest == 1 and widest > 2 else widest
+
+
+def prefers_dots(tile: Tile, column: Index, steps: Sequence[Index]) -> bool:
+    """Return whether so few columns are better as dot products, with vectors along the sum.
+
+    The costs are in loads. A tile has one for each step, however empty its vectors are.
+    """
+    if tile.is_narrow or not steps or not isinstance(column.extent, int):
+        return False
+    depth = dims.typical(dims.product(k.extent for k in steps))
+    cost = column.extent * (2 * depth // tile.lanes + _COST_OF_FOLDING)
+    return steps[-1].extent % tile.lanes == 0 and cost <= depth

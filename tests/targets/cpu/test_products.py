@@ -41,6 +41,7 @@ CONVOLUTIONS = {
     "few channels": ((16, 3, 5, 5), "pads=[2, 2, 2, 2], strides=[2, 2]"),
     "grouped": ((24, 4, 3, 3), "pads=[1, 1, 1, 1], group=4"),
     "grouped, deep": ((40, 24, 3, 3), "pads=[1, 1, 1, 1], group=2"),
+    "few features": ((2, 16, 3, 3), "pads=[1, 1, 1, 1]"),
     "depthwise": ((20, 1, 3, 3), "pads=[1, 1, 1, 1], group=20"),
     "strided depthwise": ((32, 1, 5, 5), "pads=[2, 2, 2, 2], group=32, strides=[2, 2]"),
     "depthwise, doubling": ((12, 1, 3, 3), "group=6"),

@@ -115,7 +115,9 @@ class ProductWriter:
                     self._write_quantized_tiles(block, operands, self._width())
                 return
             stack.enter_context(self._unless_few_rows(rows, self._write_all_directly))
-            table, row_step = self._locate_rows(block)
+            is_first = f"if {source.size(self._with_batch(0, 1))} == 0"
+            with source.block(is_first) if plan.group_stride else source.scope():
+                table, row_step = self._locate_rows(block)
             place = self._panels_in_place() or self._panel_scratch(product.panels, product.panel)
             if plan.panels != "in place":
                 once = source.scope() if product.batch else self._once("panels", key)

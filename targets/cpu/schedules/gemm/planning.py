@@ -13,7 +13,7 @@ from onnxc.ir.printer import short_type
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size
 from onnxc.ir.symbolic.indexing import stride_along
-from onnxc.targets.cpu.machine import Cpu
+from onnxc.targets.cpu.machine import Cpu, prefers_dots
 from onnxc.targets.cpu.microkernels.tiles import MATRIX_SIDE, Tile, Variants
 from onnxc.targets.cpu.schedules.gemm import operands
 from onnxc.targets.cpu.schedules.gemm.matching import Product, as_product
@@ -109,11 +109,13 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
             and cpu.suits_depthwise(product.tile, product.column, product.steps)
         ):
             return None
-    elif not product.rows and in_place is None and codes is None:
+    elif _suits_dots(product) or (not product.rows and in_place is None and codes is None):
         return None
     row_bytes = max(dims.typical(product.depth), 1) * product.dtype.itemsize
     panel_bytes = row_bytes * dims.typical(product.column.extent)
     resident = in_place is not None and panel_bytes <= cpu.cache_bytes // 2
+    all_bytes = panel_bytes * dims.typical(extent_of(product.batch))
+    has_small_groups = resident and all_bytes <= cpu.cache_bytes // 2  # each block reads them all
     parts, part_length = _parts(product, cpu)
     tile, is_copied = product.tile, in_place is None and codes is None
     return Plan(
@@ -128,8 +130,15 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
         resident,
         _tallest_block(tile, row_bytes, resident, cpu),
         _band(product, row_bytes) if parts == 1 and (tile.is_depthwise or is_copied) else 1,
-        operands.group_stride(product, rows) if rows and in_place is not None else 0,
+        operands.group_stride(product, rows) if rows and has_small_groups else 0,
     )
+
+
+def _suits_dots(product: Product) -> bool:
+    """Both operands must be contiguous along the sum."""
+    loads = (*product.row_operand.loads, *product.panel_operand.loads)
+    is_dense = all(stride_along(access.indices[0], product.steps[-1]) == 1 for access in loads)
+    return is_dense and prefers_dots(product.tile, product.column, product.steps)
 
 
 def _plan_quantized(product: QuantizedProduct, cpu: Cpu) -> Plan:
