@@ -10,7 +10,7 @@ from onnxc.ir.patterns import as_filled_load
 from onnxc.ir.primitives import Contract, Map, Reduce
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import typical
-from onnxc.ir.symbolic.indexing import loop_variables
+from onnxc.ir.symbolic.indexing import loop_variables, stride_along
 from onnxc.ir.values import Value
 
 
@@ -35,11 +35,15 @@ def _padded_first(machine: Machine, node: Node) -> list[Node]:
     (lows, sizes), source = box, padded.access.source
     if typical(dims.product([*shape, *op.extents])) < 2 * typical(dims.product(sizes)):
         return [node]
-    aligned = dims.round_up(sizes[-1], machine.lanes(source.dtype))
-    copy = Value(source.dtype, (*sizes[:-1], aligned))
-    at = [index + low for index, low in zip(dims.indices(copy.shape), lows)]
+    # With a stride of 2, a line's even and odd places are parted once, and not by every tap.
+    phases = 2 if stride_along(padded.access.indices[-1], axes[-1]) == 2 else 1
+    aligned = dims.round_up(dims.ceil_div(sizes[-1], phases), machine.lanes(source.dtype))
+    copy = Value(source.dtype, (*sizes[:-1], phases, aligned))
+    *line, phase, step = dims.indices(copy.shape)
+    at = [index + low for index, low in zip((*line, step * phases + phase), lows)]
     body = guard(inside(at, source.shape), load(source, at), padded.fill)
-    plain = load(copy, (index - low for index, low in zip(padded.access.indices, lows)))
+    *line, place = (index - low for index, low in zip(padded.access.indices, lows))
+    plain = load(copy, (*line, place % phases, place // phases))
     reduction = op.as_reduce() if isinstance(op, Contract) else op
     return [
         Node(Map(body), (copy,), node.origins),

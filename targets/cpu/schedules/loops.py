@@ -19,6 +19,7 @@ from onnxc.ir.primitives import Reduce, accumulator, incoming
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size, typical
 from onnxc.ir.symbolic.indexing import stride_along
+from onnxc.ir.values import Value
 from onnxc.targets.cpu.schedules.peeling import pieces_of
 
 _TASK_ELEMENTS = 2048  # enough that finding a task's indices costs nothing
@@ -34,6 +35,7 @@ class Plan:
 
     Loads that are contiguous `across` it are fetched in squares, and transposed in registers.
     If `pieces` replace the innermost loop, they share the next one, which the plan is then `along`.
+    Beside each vector, the places in `ahead` are prefetched.
     """
 
     along: Index | None
@@ -42,6 +44,7 @@ class Plan:
     across: Index | None = None
     splits_tail: bool = False
     pieces: tuple[tuple[Nest, Plan], ...] = ()
+    ahead: tuple[tuple[Value, Size], ...] = ()
 
     def step(self, loop: Index) -> int:
         return self.lanes if loop is self.along or loop is self.across else 1
@@ -242,6 +245,35 @@ def _each_part(
             yield Lanes(last, plan.lanes, _mask(source, last, plan.lanes))
 
 
+def _can_overlap(source: Source, nest: Nest, plan: Plan, ranges: Ranges) -> bool:
+    """Return whether the vector loop has a tail, and doing a few points twice would be harmless."""
+    loop = plan.along
+    if loop is None or loop not in nest.axes or loop in ranges or plan.across or nest.running:
+        return False
+    if (
+        not isinstance(loop.extent, int)
+        or loop.extent < plan.lanes
+        or loop.extent % plan.lanes == 0
+    ):
+        return False
+    read = {source.buffer(a.source) for expr in (*nest.terms, *nest.values) for a in expr.loads}
+    return read.isdisjoint(source.buffer(store.buffer) for store in nest.stores)
+
+
+def _overlapping(
+    source: Source, loops: Sequence[Index], plan: Plan, ranges: Ranges
+) -> Iterator[Lanes]:
+    """Like `open_loops`, but the last vector moves back to end with the loop, and needs no mask."""
+    *outer, last = loops
+    start = Index("start", last.extent)
+    with (
+        open_loops(source, outer, plan, ranges),
+        source.loop(start.dim, 0, last.extent, plan.lanes),
+    ):
+        source.define(last, dims.minimum(start.dim, last.extent - plan.lanes))
+        yield Lanes(last, plan.lanes)
+
+
 def _mask(source: Source, loop: Index, lanes: int) -> str | None:
     if loop.extent % lanes == 0:
         return None
@@ -278,7 +310,9 @@ def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges
                 loops = [x for x in _own_axes(piece, own) if axes or x is not plan.along]
                 _write(source, piece, own, loops, ranges)
         return
-    for lanes in _each_part(source, axes, plan, ranges):
+    parts = _overlapping if _can_overlap(source, nest, plan, ranges) else _each_part
+    for lanes in parts(source, axes, plan, ranges):
+        _prefetch(source, plan, axes)
         if reduction := nest.reduction:
             _accumulate(source, nest, reduction, plan, lanes)
         if plan.across and lanes:
@@ -287,11 +321,17 @@ def _write(source: Source, nest: Nest, plan: Plan, axes: Sequence[Index], ranges
             Emitter(source, lanes).store(nest.stores)
 
 
+def _prefetch(source: Source, plan: Plan, opened: Sequence[Index]) -> None:
+    for buffer, offset in plan.ahead if plan.along in opened else ():
+        source.line(f"prefetch({source.buffer(buffer)}, {source.size(offset)})")
+
+
 def _accumulate(source: Source, nest: Nest, op: Reduce, plan: Plan, outer: Lanes | None) -> None:
     is_split = plan.along in nest.steps  # each lane then has a part of the same total
     steps = extent_of(nest.steps) // (plan.lanes if is_split else 1)
     totals = Totals(source, op, plan.lanes, "part" if is_split else "total", steps)
     for lanes in _each_part(source, _innermost(nest.steps, plan), plan, {}, outer):
+        _prefetch(source, plan, nest.steps)
         totals.take_step(nest, Emitter(source, lanes), lanes.mask if lanes and is_split else None)
     totals.finish()
     if is_split and (simple := _simple_ops(nest)):

@@ -11,7 +11,7 @@ from onnxc.ir.expr import Apply, Expr, Rewriter, as_size, subexpressions
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index
 from onnxc.ir.symbolic.indexing import loop_variables
-from onnxc.ir.symbolic.polynomial import linear_in
+from onnxc.ir.symbolic.polynomial import bounds, linear_in, variables_of
 
 _LONGEST_CUT = 4096  # in a longer loop, few vectors straddle a change
 _MOST_PIECES = 20
@@ -24,7 +24,7 @@ def pieces_of(nest: Nest) -> list[Nest]:
     *outer, loop = nest.axes
     if not isinstance(loop.extent, int) or loop.extent > _LONGEST_CUT:
         return []
-    changes = {_change(part, loop) for part in subexpressions(*nest.values)}
+    changes = {at for part in subexpressions(*nest.values) for at in _changes(part, loop)}
     cuts = sorted(at for at in changes if 0 < at < loop.extent)
     if not 0 < len(cuts) < _MOST_PIECES:
         return []
@@ -36,15 +36,16 @@ def pieces_of(nest: Nest) -> list[Nest]:
     return pieces
 
 
-def _change(test: Expr, loop: Index) -> int:
-    """Return the first step at which a comparison of the loop with a number changes, or else 0."""
-    if not isinstance(test, Apply) or test.op not in ("lt", "le") or test.variables != {loop}:
-        return 0
+def _changes(test: Expr, loop: Index) -> list[int]:
+    """Return the first and last step at which a comparison of the loop may change."""
+    if not isinstance(test, Apply) or test.op not in ("lt", "le") or loop not in test.variables:
+        return []
     left, right = map(as_size, test.operands)
     if left is None or right is None:
-        return 0
+        return []
     slope, excess = linear_in(left - right + (test.op == "lt"), loop) or (0, 0)
-    if not isinstance(slope, int) or not isinstance(excess, int) or slope == 0:
-        return 0
+    low, high = bounds(excess)
+    if not isinstance(slope, int) or loop in variables_of(excess) or high - low >= abs(slope):
+        return []
     # The test holds where slope * step + excess <= 0.
-    return -excess // slope + 1 if slope > 0 else -(excess // slope)
+    return [-end // slope + 1 if slope > 0 else -(end // slope) for end in (int(low), int(high))]

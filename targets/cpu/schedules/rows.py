@@ -9,19 +9,21 @@ from itertools import groupby
 
 from onnxc.codegen.kernels.nests import Homes, Nest, extent_of, nest_of, operations, relocated
 from onnxc.codegen.kernels.source import Source
-from onnxc.ir.expr import Apply, Rewriter, binding
+from onnxc.ir.dtypes import FLOAT32
+from onnxc.ir.expr import Apply, Load, Rewriter, binding
 from onnxc.ir.graph import Node
 from onnxc.ir.patterns import is_weight, members, row_axes, sharing_rows
 from onnxc.ir.primitives import Contract, Fused
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size
-from onnxc.ir.symbolic.indexing import loop_variables, unravel
+from onnxc.ir.symbolic.indexing import loop_variables, stride_along, unravel
 from onnxc.ir.symbolic.polynomial import variables_of
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.machine import Cpu
 from onnxc.targets.cpu.schedules.gemm.emitting import ProductWriter
 from onnxc.targets.cpu.schedules.gemm.planning import block_size, plan_product
-from onnxc.targets.cpu.schedules.loops import cycles_of, plan_nest, write_nest
+from onnxc.targets.cpu.schedules.lookahead import Span, fetching
+from onnxc.targets.cpu.schedules.loops import Plan, cycles_of, plan_nest, write_nest
 
 _SHORTEST_BLOCK = 24  # fewer rows could not prefetch all of a panel from beyond the cache
 _TALLEST_BLOCK = 96
@@ -44,7 +46,22 @@ def write_rows(source: Source, op: Fused, machine: Cpu) -> tuple[Size, Size]:
         place = Index("place", op.rows)
         nests = (_at_row(source, node, op.rows, place.dim) for node in op.body)
         moved = [relocated(nest.rewritten(Rewriter({place: top + row})), homes) for nest in nests]
-        return blocks, op.rows * _write_in_turn(source, moved, row, machine)
+        spans = _coming_rows(source, op, top + row, size, machine)
+        return blocks, op.rows * _write_in_turn(source, moved, row, machine, spans)
+
+
+def _coming_rows(source: Source, op: Fused, row: Size, block: Size, machine: Cpu) -> list[Span]:
+    """Return a row of each large output, and the row of each large input a block later."""
+    made = op.body.producers
+    read = dict.fromkeys(value for node in op.body for value in node.inputs if value not in made)
+    spans = []
+    for value in (*read, *op.body.outputs):
+        is_large = dims.typical(value.nbytes) > machine.cache_bytes
+        if is_large and op.rows != 1 and row_axes(value.shape, op.rows) is not None:
+            length = _row_size(value, op.rows)
+            start = (row if value in made else row + block) * length
+            spans.append(Span(source.flatten.twin(value), start, length))
+    return spans
 
 
 def write_blocks(source: Source, op: Fused, machine: Cpu) -> tuple[Size, Size]:
@@ -174,20 +191,41 @@ def _at_row(source: Source, node: Node, rows: Size, row: Size) -> Nest:
     )
 
 
-def _write_in_turn(source: Source, nests: Sequence[Nest], row: Size, machine: Cpu) -> Size:
-    """Take each nest through all the values of `row`, and return the cycles for one of them."""
+def _write_in_turn(
+    source: Source, nests: Sequence[Nest], row: Size, machine: Cpu, spans: Sequence[Span] = ()
+) -> Size:
+    """Take each nest through all the values of `row`, and return the cycles for one of them.
+
+    The busiest nest prefetches the `spans`.
+    """
     joined: list[Nest] = []
     for nest in (nest.simplified().unrolled() for nest in nests):
         both = nest.carrying(joined[-1]) if joined else None
         joined[len(joined) - bool(both) :] = [both or nest]
-    cycles: Size = 0
-    for nest in joined:
-        plan = plan_nest(nest, machine)
+    plans = [plan_nest(nest, machine) for nest in joined]
+    costs = list(map(cycles_of, joined, plans))
+    if spans:
+        busiest = max(range(len(costs)), key=lambda n: dims.typical(costs[n]))
+        plans[busiest] = fetching(spans, joined[busiest], plans[busiest])
+    for nest, plan in zip(joined, plans):
         source.comment(f"for each row: {_purpose(nest)}")
+        if across := _transposed_rows(nest, plan, row, machine):
+            whole = replace(nest, axes=(across, *nest.axes))
+            write_nest(source, whole, replace(plan, across=across, splits_tail=False))
+            continue
         with source.loop(row):
             write_nest(source, nest, plan)
-        cycles += cycles_of(nest, plan) + 10
-    return cycles
+    return sum(cost + 10 for cost in costs)
+
+
+def _transposed_rows(nest: Nest, plan: Plan, row: Size, machine: Cpu) -> Index | None:
+    """Return the loop over a copy's rows, if they lie side by side, so that squares suit them."""
+    if nest.fold or not isinstance(access := nest.values[0], Load):
+        return None
+    if plan.across or plan.pieces or plan.lanes != machine.lanes(FLOAT32):
+        return None
+    loops = loop_variables([row])
+    return loops[0] if loops and stride_along(access.indices[0], loops[0]) == 1 else None
 
 
 def _purpose(nest: Nest) -> str:

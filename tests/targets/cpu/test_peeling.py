@@ -24,6 +24,17 @@ def test_a_loop_is_cut_wherever_a_guard_changes():
         assert not any(len(value.operands) for piece in pieces for value in piece.values)
 
 
+def test_a_last_vector_moves_back_only_if_that_changes_nothing():
+    """The last sum overwrites an operand, so an element that is done twice would be wrong."""
+    text = """(float[n, 3, 5, 37] x) => (pooled, y) {
+        pooled = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)
+        sums = CumSum(x, axis)
+        shifted = Add(sums, line)
+        y = CumSum(shifted, axis) }"""
+    model = parse(text, axis=np.int64(2), line=floats(37))
+    check(model, {"x": floats(2, 3, 5, 37)}, threads=2)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_pieces_of_every_width_in_any_number_of_rows(arch):
     names = [f"x{n}" for n in range(len(WIDTHS))]
