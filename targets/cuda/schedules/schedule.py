@@ -16,7 +16,7 @@ from onnxc.targets.cuda.arch import Arch
 from onnxc.targets.cuda.schedules.attention.planning import Heads
 from onnxc.targets.cuda.schedules.attention.stages import attention_stages
 from onnxc.targets.cuda.schedules.gemm.emitting import write_product
-from onnxc.targets.cuda.schedules.gemm.matching import FEW_ROWS, as_product
+from onnxc.targets.cuda.schedules.gemm.matching import FEW_ROWS, as_product, by_alignment
 from onnxc.targets.cuda.schedules.gemm.planning import Problem, problems
 from onnxc.targets.cuda.schedules.gemm.plans import Plan
 from onnxc.targets.cuda.schedules.loops import plan_nest, write_grid
@@ -83,8 +83,9 @@ def _alternatives(
         is_thin = dims.is_less(rows, FEW_ROWS + 1) if can_be_thin else 0
         if is_thin != 0:
             yield _loops(nest), is_thin
-        for problem, suits in problems(product, arch.shared_bytes):
-            yield [tiled(problem)], (1 - is_thin) * suits
+        for form, holds in by_alignment(product, arch, flatten.originals):
+            for problem, suits in problems(form, arch.shared_bytes):
+                yield [tiled(problem)], (1 - is_thin) * holds * suits
 
 
 def _loops(nest: Nest) -> list[Stage]:

@@ -140,3 +140,11 @@ def test_tf32_rounds_all_products_but_those_that_are_kept():
         onnxc.compile(model, precision="tf32")
     with pytest.raises(onnxc.TargetError, match="needs sm_80"):
         onnxc.compile(model, "cuda", arch="sm_75", precision="tf32")
+
+
+def test_dynamic_lengths_are_copied_in_runs_where_they_are_aligned(monkeypatch):
+    force(monkeypatch, Plan(32, 32, 32, 16, 16, stages=3))
+    model = parse("(float16[m, k] a, float16[k, n] b) => (y) { y = MatMul(a, b) }")
+    feeds = [gemm("float16", 9, k, n)[1] for k, n in [(72, 40), (70, 40), (72, 36)]]
+    launches = check_ptx(model, *feeds, tolerance=0)
+    assert [b"cp.async" in launch.ptx for launch in launches] == [True, False, False]

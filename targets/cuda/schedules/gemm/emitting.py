@@ -32,10 +32,8 @@ def write_product(source: BlockSource, product: Product, plan: Plan) -> None:
     block, batch = Block(product, plan), tuple(axis.dim for axis in product.batch)
     down = dims.ceil_div(extent_of(product.rows), plan.rows)
     across = dims.ceil_div(extent_of(product.columns), plan.columns)
-    tile, shape = (
-        dims.index("tile", down * across),
-        (*(x.extent for x in product.batch), down * across),
-    )
+    tile = dims.index("tile", down * across)
+    shape = *(axis.extent for axis in product.batch), down * across
     split = Split.of(ravel((*batch, tile), shape), dims.product(shape), plan.splits)
     source.open_grid(block.threads, split.part, *batch, tile)
     row, column = _tile_position(source, tile, down, across)
@@ -95,9 +93,8 @@ def _multiply(source: BlockSource, block: Block, core: Core, corner: Shape, spli
         [Slabs(source, block, shape, line, first, count) for shape in side]
         for side, line in zip(block.sides, corner)
     )
-    sums = BlockedSums(
-        source, core.sums, product.dtype, dims.ceil_div(total, split.count), block.additions
-    )
+    most = dims.ceil_div(total, split.count)
+    sums = BlockedSums(source, core.sums, product.dtype, most, block.additions)
     copied = [slabs for slabs in left + right if slabs.operand.copy]
     computed = [slabs for slabs in left + right if not slabs.operand.copy]
     # The first turn only fills a slab, if any has to pass through registers.
@@ -109,6 +106,7 @@ def _multiply(source: BlockSource, block: Block, core: Core, corner: Shape, spli
             each.copy(slab)
         source.line("commit_copies()")
 
+    source.comment("slabs")
     if copied and ahead:
         with source.rolled(early := dims.index("early", ahead)):
             copy(early)
@@ -158,12 +156,10 @@ def _join(source: BlockSource, block: Block, results: Swizzled, height: Size, sp
                 source.line(f"store({place}, {run}, load({results.at(row, column)}, {run}))")
             split.leave_unless_last(source)
             with _each_run(source, height, plan.columns, run) as (row, column):
-                total = source.assign(
-                    "total", f"load({partials(0, row * plan.columns + column)}, {run})"
-                )
+                offset = row * plan.columns + column
+                total = source.assign("total", f"load({partials(0, offset)}, {run})")
                 with source.loop(other := dims.index("other", split.count), 1, split.count):
-                    place = partials(other, row * plan.columns + column)
-                    source.line(f"{total} = {total} + load({place}, {run})")
+                    source.line(f"{total} += load({partials(other, offset)}, {run})")
                 source.line(f"store({results.at(row, column)}, {run}, {total})")
     if plan.slices > 1 or split.count != 1:
         source.barrier()

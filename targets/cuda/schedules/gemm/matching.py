@@ -9,14 +9,16 @@ from functools import cached_property
 from onnxc.codegen.kernels.expressions import type_name
 from onnxc.codegen.kernels.nests import Nest, extent_of
 from onnxc.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from onnxc.ir.expr import Expr, lookups_in
+from onnxc.ir.expr import Expr, Rewriter, lookups_in
 from onnxc.ir.patterns import stored_as
 from onnxc.ir.primitives import Contract
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size
+from onnxc.ir.symbolic.indexing import loop_variables
+from onnxc.ir.symbolic.polynomial import Atom, as_atom
 from onnxc.ir.values import Value
 from onnxc.targets.cuda.arch import WIDEST_ACCESS, Arch
-from onnxc.targets.cuda.schedules.gemm.operands import Operand, as_operand, as_scales
+from onnxc.targets.cuda.schedules.gemm.operands import WORD, Operand, as_operand, as_scales
 from onnxc.targets.cuda.schedules.gemm.quantized import as_quantized
 from onnxc.targets.cuda.schedules.lanes import offsets_of
 
@@ -105,3 +107,30 @@ def as_product(nest: Nest, arch: Arch, tensors: Container[Value]) -> Product | N
         )
         return replace(codes, span=found.span, scales=(left_scale, right_scale))
     return product([left], right, TF32 if arch.rounds_to_tf32 and left.dtype == FLOAT32 else "")
+
+
+def by_alignment(
+    product: Product, arch: Arch, tensors: Container[Value]
+) -> list[tuple[Product, Size]]:
+    """Return forms of a product, each with a size that is 1 when it is the one to take.
+
+    Narrow elements are only copied in aligned runs, which a dynamic length may or may not allow.
+    """
+    whole: dict[Atom, Size] = {}
+    for operand in product.left, product.right:
+        length = as_atom((operand.steps if operand.along_steps else operand.lines)[-1].extent)
+        if length and not operand.lanes and operand.dtype.itemsize < WORD:
+            run = WIDEST_ACCESS // operand.dtype.itemsize
+            whole[length] = length.dim // run * run
+    if not whole:
+        return [(product, 1)]
+    rewrite, nest = Rewriter(whole), product.nest
+    axes, steps = (
+        tuple(loop_variables(rewrite.size(loop.dim) for loop in loops))
+        for loops in (nest.axes, nest.steps)
+    )
+    aligned = as_product(replace(nest.rewritten(rewrite), axes=axes, steps=steps), arch, tensors)
+    if not aligned or not (aligned.left.copy and aligned.right.copy):
+        return [(product, 1)]
+    holds = dims.is_less(sum(length.dim - size for length, size in whole.items()), 1)
+    return [(aligned, holds), (product, 1 - holds)]

@@ -22,7 +22,7 @@ from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS
 from onnxc.targets.cuda.schedules.source import parallelism
 from onnxc.targets.cuda.schedules.splits import MOST_SPLIT_BLOCKS, split_count
 
-_TILES = {  # the tiles of each part that a worker may have: first for warps, and then for threads
+_TILES = {  # for each shape of a warp's sums, and then of a thread's, the tiles to try
     (64, 64): [(128, 256), (256, 128), (128, 128)],
     (64, 32): [(128, 128), (128, 64)],
     (32, 32): [(128, 64), (64, 128), (64, 64), (32, 64), (64, 32), (32, 32)],
@@ -35,7 +35,7 @@ _TILES = {  # the tiles of each part that a worker may have: first for warps, an
 _THREADS = 128, 256
 _DEPTH_BYTES = 64, 128, 256, 512
 _SPLITS = 1, 2, 3, 4, 6, 8, 12, 16
-_KEPT = 32  # plans
+_MOST_RANKED = 32
 _GROWTHS = 2, 4, 8, 16, 32, 64
 
 # Of one multiprocessor. Rates are for a cycle.
@@ -60,8 +60,8 @@ def problems(product: Product, shared_bytes: int) -> list[tuple[Problem, Size]]:
     guesses["depth"] = dims.typical(product.depth)
     small = Problem(product, _candidates(product, shared_bytes), **guesses)
     if dynamic := [name for name, size in sizes.items() if not isinstance(size, int)]:
-        growing = ["batch"] if "batch" in dynamic else dynamic
-        grown = [small.grown(growing, n) for n in _GROWTHS]
+        dynamic += ["depth"] * (not isinstance(product.depth, int))
+        grown = [small.grown(["batch"] if "batch" in dynamic else dynamic, n) for n in _GROWTHS]
         first, second = small.ranked[0], grown[-1].ranked[0]
         if turn := next((p for p in grown if p.cycles(second) < 0.85 * p.cycles(first)), None):
             is_small = dims.is_less(dims.product(sizes.values()), turn.points)
@@ -127,14 +127,12 @@ def _costs(block: Block) -> _Costs:
     units = tensor, issue, (shared + moved) / _SHARED_RATE, moved / _L2_RATE
     busy = 0.8 * max(units) + 0.2 * sum(units)  # they never overlap perfectly
     ahead = min(block.stages(slab.operand) for slab in block.slabs) - 1
+    room = _SHARED_BYTES // block.shared_bytes, REGISTERS // (block.threads * block.registers)
     return _Costs(
         busy,
-        max(_FETCH_CYCLES / ahead, busy + _BARRIER_CYCLES),
-        warps * block.sums * 8 / _SCHEDULERS,
-        max(
-            min(_SHARED_BYTES // block.shared_bytes, REGISTERS // block.threads // block.registers),
-            1,
-        ),
+        latency=max(_FETCH_CYCLES / ahead, busy + _BARRIER_CYCLES),
+        epilogue=warps * block.sums * 8 / _SCHEDULERS,
+        resident=max(min(room), 1),
     )
 
 
@@ -164,7 +162,8 @@ class Problem:
             for plan, costs in self.candidates.items()
             for splits in self._splits(plan)
         }
-        return [replace(plan, splits=n) for plan, n in sorted(times, key=times.__getitem__)[:_KEPT]]
+        best = sorted(times, key=times.__getitem__)[:_MOST_RANKED]
+        return [replace(plan, splits=splits) for plan, splits in best]
 
     def contenders(self, count: int) -> list[Plan]:
         """Return the best plans that differ in more than the estimate is likely to get right."""

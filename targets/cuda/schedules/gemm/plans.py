@@ -133,10 +133,9 @@ class Block:
     def registers(self) -> int:
         """About how many a thread needs."""
         product, plan = self.product, self.plan
-        is_long = is_long_sum(
-            product.dtype, dims.ceil_div(product.depth, plan.depth) * self.additions
-        )
-        total = self.sums * product.dtype.itemsize // WORD * (2 if is_long else 1)
+        additions = dims.ceil_div(product.depth, plan.depth) * self.additions
+        copies = 2 if is_long_sum(product.dtype, additions) else 1  # as `BlockedSums` keeps
+        total = copies * self.sums * product.dtype.itemsize // WORD
         lines = plan.height + plan.width
         fragments = lines // 4 if product.mma else lines * 3
         total += fragments * 3 * min(self.additions, 2) if product.span else fragments
