@@ -34,9 +34,10 @@ def masks_are_faster(forest: Forest, sizes: Array, depths: Array) -> bool:
         return False
     bits = _word_bits(sizes)
     words = int(np.sum(-(-sizes // bits)))
-    tests = np.unique(np.stack([forest.features, forest.thresholds]), axis=1)
-    counts = np.unique(tests[0], return_counts=True)[1]
-    bins = tests.shape[1] + 2 * len(counts) + 2 * sum(map(len, forest.members.values()))
+    levels = np.unique(forest.thresholds, return_inverse=True)[1]
+    tests = np.unique(forest.features * len(levels) + levels)
+    counts = np.unique(tests // len(levels), return_counts=True)[1]
+    bins = len(tests) + 2 * len(counts) + 2 * sum(map(len, forest.members.values()))
     each_feature = _FEATURE + counts.max() * _THRESHOLD + words * bits / 8 * _BYTE_OF_MASKS
     is_faster = len(counts) * each_feature + words * _WORD < depths.sum() * _LEVEL_OF_A_WALK
     return bool(is_faster) and bins * words * bits // 8 <= _LARGEST_TABLE
@@ -98,9 +99,7 @@ def _numbered_leaves(forest: Forest, sizes: Array, bits: int) -> tuple[Array, Ar
 
 
 def _masks(flags: Array, bits: int) -> Array:
-    packed = np.packbits(flags, axis=-1, bitorder="little")
-    words: Array = packed.view(f"<u{bits // 8}")[..., 0]
-    return words
+    return np.packbits(flags, axis=-1, bitorder="little").view(f"<u{bits // 8}")[..., 0]
 
 
 def _cuts(forest: Forest, branches: Array, dtype: DType) -> Array:
@@ -112,8 +111,8 @@ def _cuts(forest: Forest, branches: Array, dtype: DType) -> Array:
         members = np.concatenate([limits[np.isin(modes, (EQ, NEQ))], *sets]).astype(dtype)
         is_open = np.isin(modes, (LT, GTE))
         below = np.nextafter(np.concatenate([limits[is_open], members]), -np.inf)
-    cuts = np.unique(np.concatenate([limits[~is_open & (modes != MEMBER)], members, below]))
-    return cuts[~np.isnan(cuts)]
+    cuts = np.concatenate([limits[~is_open & (modes != MEMBER)], members, below])
+    return np.asarray(np.unique(cuts[~np.isnan(cuts)]))
 
 
 def _outcomes(forest: Forest, branches: Array, samples: Array) -> Array:
