@@ -31,11 +31,16 @@ BUILDERS: tuple[Builder, ...] = (
     classical.sklearn_logistic,
     classical.sklearn_forest,
     classical.lightgbm_regressor,
+    classical.table_logistic,
+    classical.text_logistic,
     perception.resnet50,
+    perception.resnet50_any_size,
     perception.resnet50_int8,
     perception.mobilenetv2,
     perception.vit_base,
     perception.whisper_tiny_encoder,
+    perception.whisper_tiny_published,
+    perception.nemo_features,
     encoders.minilm,
     encoders.minilm_int8,
     encoders.minilm_fp16,
@@ -59,7 +64,7 @@ def main(builders: Sequence[Builder], description: str | None) -> None:
     arguments = parser.parse_args()
     if arguments.list:
         for name, builder in by_name.items():
-            print(f"{name:22}{inspect.getdoc(builder)}")
+            print(f"{name:24}{inspect.getdoc(builder)}")
         return
     if not arguments.names or arguments.out is None:
         parser.error("give at least one NAME and --out, or --list")

@@ -72,6 +72,64 @@ def lightgbm_regressor(path: Path) -> Feeds:
     return feeds
 
 
+def table_pipeline(encoder: Any, estimator: Any, path: Path) -> Feeds:
+    """Fit and export a pipeline over eight columns of numbers and four of strings."""
+    from skl2onnx import convert_sklearn
+    from skl2onnx.common.data_types import FloatTensorType, StringTensorType
+    from sklearn.compose import ColumnTransformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    rng, rows = np.random.default_rng(0), 10_000
+    numbers = {f"number{n}": rng.normal(size=(rows, 1)).astype(np.float32) for n in range(8)}
+    words = {
+        name: np.char.add(f"{name} ", rng.integers(0, count, (rows, 1)).astype(str))
+        for name, count in {"city": 200, "plan": 4, "device": 12, "country": 40}.items()
+    }
+    score = numbers["number0"] + (words["plan"] == "plan 1") + rng.normal(size=(rows, 1))
+    numbers["number1"][::17] = np.nan
+    columns = numbers | words
+    scaling = make_pipeline(SimpleImputer(), StandardScaler())
+    steps = [("numbers", scaling, list(range(8))), ("words", encoder, list(range(8, 12)))]
+    pipeline = make_pipeline(ColumnTransformer(steps), estimator)
+    table = np.hstack([column.astype(object) for column in columns.values()])
+    pipeline.fit(table, np.where(score[:, 0] > 0.5, "leaves", "stays"))
+    types = [
+        (x, (FloatTensorType if x in numbers else StringTensorType)([None, 1])) for x in columns
+    ]
+    onnx.save(convert_sklearn(pipeline, initial_types=types), path)
+    return {name: column[:1] for name, column in columns.items()}, columns
+
+
+def table_logistic(path: Path) -> Feeds:
+    """Imputing, scaling and one-hot strings before a logistic regression, with ZipMap."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import OneHotEncoder
+
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    return table_pipeline(encoder, LogisticRegression(), path)
+
+
+def text_logistic(path: Path) -> Feeds:
+    """TF-IDF of words and word pairs before a logistic regression."""
+    from skl2onnx import convert_sklearn
+    from skl2onnx.common.data_types import StringTensorType
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(rng.choice(list("abcdefghijklmnop"), 6)) for _ in range(8000)])
+    texts = np.array([" ".join(words[rng.zipf(1.2, 60) % len(words)]) for _ in range(2000)])
+    counts = TfidfVectorizer(ngram_range=(1, 2), max_features=20_000)
+    pipeline = make_pipeline(counts, LogisticRegression()).fit(texts, rng.integers(0, 2, 2000))
+    types = [("text", StringTensorType([None, 1]))]
+    options = {id(counts): {"locale": "C"}}
+    onnx.save(convert_sklearn(pipeline, initial_types=types, options=options), path)
+    return {"text": texts[:1, None]}, {"text": texts[:300, None]}
+
+
 def table_input(columns: int) -> list[tuple[str, Any]]:
     """Return skl2onnx's declaration of a float table named "input"."""
     from skl2onnx.common.data_types import FloatTensorType

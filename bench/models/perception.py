@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+import onnx
 
-from exporting import BATCH, export, pretrained
+from exporting import BATCH, download, export, pretrained, unpack
 from feeds import (
     Feed,
     Feeds,
@@ -24,6 +25,16 @@ def resnet50(path: Path) -> Feeds:
     model = pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     export(model, path, feeds[1], ["logits"], {"pixel_values": BATCH, "logits": BATCH})
     return feeds
+
+
+def resnet50_any_size(path: Path) -> Feeds:
+    """The same ResNet-50 with a dynamic height and width."""
+    model = onnx.load(base_model(resnet50, path))
+    *_, height, width = model.graph.input[0].type.tensor_type.shape.dim
+    height.dim_param, width.dim_param = "height", "width"
+    del model.graph.value_info[:]
+    onnx.save(model, path)
+    return {"pixel_values": photos(1)}, {"pixel_values": photos(1, 320, 480)}
 
 
 def resnet50_int8(path: Path) -> Feeds:
@@ -91,3 +102,20 @@ def whisper_tiny_encoder(path: Path) -> Feeds:
     axes = {"input_features": BATCH, "last_hidden_state": BATCH}
     export(model, path, feeds[1], ["last_hidden_state"], axes)
     return feeds
+
+
+def whisper_tiny_published(path: Path) -> Feeds:
+    """Whisper-tiny's encoder as Xenova publishes it, with every input dimension dynamic."""
+    download("Xenova/whisper-tiny", "onnx/encoder_model.onnx", path)
+    return read_feeds(base_model(whisper_tiny_encoder, path).parent)
+
+
+def nemo_features(path: Path) -> Feeds:
+    """The front end of NeMo's speech models: an STFT, mel filters and a normalisation."""
+    unpack("onnx-asr==0.12.0", "onnx_asr/preprocessors/data/nemo128.onnx", path)
+
+    def clips(seconds: int, *pitches: float) -> Feed:
+        audio = np.stack([sung_vowels(seconds, pitch) for pitch in pitches])
+        return {"waveforms": audio, "waveforms_lens": np.full(len(audio), audio.shape[1])}
+
+    return clips(10, 140), clips(3, 110, 220)

@@ -1,4 +1,4 @@
-"""Write the photographs and text that `bench/test_precision.py` measures errors on.
+"""Write the photographs and text that `make bench` measures the errors of `precision=` on.
 
 They are read from the sample data of installed packages. Calibration uses other data.
 """
@@ -23,8 +23,8 @@ SCIKIT_IMAGE = (
 )
 PYWAVELETS = "aero.npz ascent.npz"
 CROPS_PER_PHOTO = 10
-SENTENCES = 200
-PASSAGES, PASSAGE_TOKENS = 10, 512
+SENTENCES = 100
+PASSAGES, PASSAGE_TOKENS = 5, 512
 
 
 def package_file(package: str, name: str) -> Path:
@@ -83,7 +83,7 @@ def prose(repo: str) -> Feed:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) / "samples"
+    folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
     np.savez(folder / "photos.npz", pixel_values=crops())
     np.savez(folder / "calibration.npz", pixel_values=photos(16))  # as for resnet50-int8
