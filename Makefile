@@ -20,11 +20,11 @@ lint: $(VENV)/has-lint
 	cd build/lint && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p onnxc
 	cd build/lint && PYTHONPATH=. $(abspath $(BIN))/lint-imports --config ../../pyproject.toml
 
+# It resumes if it is cut off. For example: make bench BENCH="models --only minilm", or BENCH=--help.
 bench: $(VENV)/has-bench
-	ONNXC_MODELS="$(MODELS)" $(BIN)/python -m pytest -q bench
-	$(BIN)/python bench/compare.py "$(MODELS)" --chart docs/speed.svg
+	$(BIN)/python bench --models "$(MODELS)" $(BENCH)
 
-# The 18 models that `make bench` times if they are there. This downloads their weights.
+# The models that `make bench` times if they are there. This downloads their weights.
 models:
 	$(PYTHON) -m venv $(VENV)/export
 	$(VENV)/export/bin/python -m pip install --quiet -r bench/models/requirements.txt

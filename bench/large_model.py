@@ -99,7 +99,7 @@ def peak_of(command: list[str | Path]) -> int:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, unmapped_bytes(process.pid))
-            time.sleep(0.01)
+            time.sleep(0.02)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return peak
