@@ -8,6 +8,7 @@ Saved artifacts call these, so the attributes of one may grow but never change t
 import io
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -27,7 +28,6 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Run])
 IMPLEMENTATIONS: dict[tuple[str, str], Callable[..., Run]] = {
     ("", "StringNormalizer"): StringNormalizer,
     ("com.microsoft", "MurmurHash3"): MurmurHash3,
-    ("com.microsoft", "Tokenizer"): Tokenizer,
 }
 _ML = "ai.onnx.ml"
 _KEYS_OF_A_NEW_DICT = 5  # for more, copying a template is faster than growing
@@ -45,9 +45,9 @@ def _each(function: Callable[[Any], Any], x: Array, dtype: Any) -> Array:
     return np.array(list(map(function, x.ravel().tolist())), dtype).reshape(x.shape)
 
 
-def _padded(rows: Sequence[list[str]], shape: tuple[int, ...]) -> Array:
+def _padded(rows: Sequence[list[str]], shape: tuple[int, ...], fill: str = "") -> Array:
     width = max(map(len, rows), default=0)
-    full = [row + [""] * (width - len(row)) for row in rows]
+    full = [row + [fill] * (width - len(row)) for row in rows]
     return np.array(full, STRING).reshape(*shape, width)
 
 
@@ -149,6 +149,25 @@ def _string_split(delimiter: str, maxsplit: int) -> Run:
 def _regex_full_match(pattern: str) -> Run:
     match = compile_re2(pattern).fullmatch
     return lambda x: _each(lambda text: match(text) is not None, x, np.bool_)
+
+
+@_implements("Tokenizer", "com.microsoft")
+def _tokenizer(
+    mark: int, mincharnum: int, pad_value: str, separators: list[str], tokenexp: str
+) -> Run:
+    """Python's `re` takes the patterns that have no automaton, such as those that look ahead."""
+    with suppress(ValueError):
+        return Tokenizer(mark, mincharnum, pad_value, separators, tokenexp)
+    token, gaps = compile_re2(tokenexp), list(map(compile_re2, separators))
+
+    def tokens(text: str) -> list[str]:
+        parts = [match[0] for match in token.finditer(text)] if tokenexp else [text]
+        for gap in gaps:
+            parts = [piece for part in parts for piece in gap.split(part)]
+        kept = [part for part in parts if len(part) >= mincharnum]
+        return ["\x02", *kept, "\x03"] if mark else kept
+
+    return lambda x: _padded(list(map(tokens, x.flat)), x.shape, pad_value)
 
 
 @_implements("ImageDecoder")

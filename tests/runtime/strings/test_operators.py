@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import onnxc
 from onnxc.runtime.strings.operators import MurmurHash3, StringNormalizer, Tokenizer
 
 from support.models import assert_same, reference
@@ -93,6 +94,13 @@ def test_no_tokens_means_no_marks():
 def test_bad_patterns(pattern, message):
     with pytest.raises(ValueError, match=f"cannot read the regular expression.*{message}"):
         Tokenizer(0, 1, "", [], pattern)
+
+
+def test_a_pattern_without_an_automaton_still_runs():
+    texts = np.array(["ab ac cb", "b"], object)
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": r"\w(?=b)"}
+    model, feed = node_model("com.microsoft.Tokenizer", [texts], **settings)
+    assert onnxc.compile(model).run(None, feed)[0].tolist() == [["a", "c"], ["#", "#"]]
 
 
 @pytest.mark.parametrize("action", ["LOWER", "UPPER", "NONE"])
