@@ -22,11 +22,12 @@ from onnxc.ir.symbolic.indexing import loop_variables
 from onnxc.ir.values import Value
 from onnxc.targets.cpu.machine import Cpu
 from onnxc.targets.cpu.microkernels.tiles import TALLEST_TILE, Tile, Variants
+from onnxc.targets.cpu.schedules.gemm.planning import block_size
 from onnxc.targets.cpu.schedules.gemm.streaming import CACHE_LINE
 from onnxc.targets.cpu.schedules.loops import plan_nest, write_nest
 
 _BLOCK = Attention.BLOCK
-_TASK_ROWS = 48
+_MOST_TASK_ROWS = 48
 _ZERO = const(0, FLOAT32)
 
 
@@ -98,11 +99,12 @@ class _Writer:
         source, op, (batch, heads, parts, rows) = self._source, self._op, self._shape
         length = source.size_parameter(op.length, "length")
         span = source.size_parameter(op.span // _BLOCK, "part_blocks")
-        runs = dims.ceil_div(rows, _TASK_ROWS)
+        most = block_size(rows, _MOST_TASK_ROWS, self._height, batch * heads * parts)
+        runs, task_rows = dims.ceil_div(rows, most), source.size_parameter(most, "task_rows")
         run = dims.index("run", source.size_parameter(runs, "runs"))
         with source.tasks(self._sequence, self._head, self._part, run):
-            top = source.let("top", run * _TASK_ROWS)
-            count = source.let("count", dims.minimum(self._rows - top, _TASK_ROWS))
+            top = source.let("top", run * task_rows)
+            count = source.let("count", dims.minimum(self._rows - top, task_rows))
             self._start(top, count)
             left = dims.ceil_div(length, _BLOCK) - self._part * span
             step = dims.index("step", source.let("blocks", dims.minimum(left, span)))
