@@ -1,5 +1,6 @@
 """The plans of products: their answers, their real PTX, and the code that is assembled from it."""
 
+import gc
 import re
 
 import gpu_dry_run
@@ -15,6 +16,8 @@ from onnxc.targets.cuda.schedules.gemm.planning import Problem
 from onnxc.targets.cuda.schedules.gemm.plans import Plan
 
 from support.gpus import TARGET, needs_cuda
+from support.mock_driver import MockDriver, disguised
+from support.mock_models import needs_mock
 from support.models import assert_same, floats, parse, require
 from support.ptx import check_ptx, interpreting
 from support.single_node import codes
@@ -63,6 +66,18 @@ def test_the_ptx_is_right_and_has_no_bank_conflicts(monkeypatch, case, plan, pre
     products = [launch for launch in launches if b"cp.async.cg" in launch.ptx]
     assert products and not any(launch.conflicts for launch in products)
     assert (b".tf32.tf32" in products[0].ptx) == (precision == "tf32")
+
+
+@needs_mock
+def test_a_kernel_with_much_shared_memory_opts_in(monkeypatch):
+    force(monkeypatch, Plan(32, 32, 256, 16, 16, stages=3))
+    model, feed = gemm("float16", 8, 16, 8)
+    emulated = build(model, Options("cuda-emulator")).artifact
+    with MockDriver(disguised(emulated), emulated, capability=86) as driver:
+        [y] = onnxc.Model(disguised(emulated)).run(None, feed)
+        gc.collect()
+    assert driver.code.kernels[0].shared_bytes == 96 << 10 and "cuFuncSetAttribute" in driver.calls
+    np.testing.assert_array_equal(y, feed["a"] @ feed["b"])
 
 
 def test_the_large_float16_product_keeps_tensor_cores_busy():

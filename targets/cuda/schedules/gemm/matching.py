@@ -118,8 +118,9 @@ def by_alignment(
     """
     whole: dict[Atom, Size] = {}
     for operand in product.left, product.right:
-        length = as_atom((operand.steps if operand.along_steps else operand.lines)[-1].extent)
-        if length and not operand.lanes and operand.dtype.itemsize < WORD:
+        if operand.lanes or operand.dtype.itemsize >= WORD:
+            continue
+        if length := as_atom((operand.steps if operand.along_steps else operand.lines)[-1].extent):
             run = WIDEST_ACCESS // operand.dtype.itemsize
             whole[length] = length.dim // run * run
     if not whole:
