@@ -128,6 +128,5 @@ def _case(tile: Tile, height: int, vectors: int) -> str:
         calls.insert(0, f"mark{vectors}({arguments})")
     if _skips_odd_bytes(tile, height):
         calls += (f"add_odd{height}({arguments}, i64 {column})" for column in range(vectors))
-    # The last call becomes a jump, which leaves the arguments where they are on the stack.
-    lines = [f"tile{height}x{vectors}:", *(f"tail call void @{call}" for call in calls), "ret void"]
+    lines = [f"tile{height}x{vectors}:", *(f"call void @{call}" for call in calls), "ret void"]
     return "\n  ".join(lines)
