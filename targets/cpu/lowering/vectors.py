@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from onnxc.codegen.language.vectors import I16, I32, Vectors
@@ -56,7 +57,7 @@ class CpuVectors(Vectors):
             return self._from_library(op, dtype, *operands)
         if op == "exp" and not can_scale:
             return self.either(
-                self.all(self._below(MODERATE, *operands)),
+                self._all_below(MODERATE, *operands),
                 partial(self._approximate, moderate_exp, operands),
                 partial(self._approximate, APPROXIMATIONS[op], operands),
             )
@@ -77,6 +78,17 @@ class CpuVectors(Vectors):
     def _below(self, magnitude: float, x: Any) -> Any:
         limit = self.constant(ir.FloatType(), magnitude)
         return self.builder.fcmp_ordered("<", self.intrinsic("fabs", x), limit)
+
+    def _all_below(self, magnitude: float, x: Any) -> Any:
+        """Compare the largest of all registers, as integers: that leaves the multipliers free."""
+        builder, vectors = self.builder, self
+        bits = builder.bitcast(self.intrinsic("fabs", x), self.of(I32))
+        while vectors.lanes > self.arch.machine.lanes(FLOAT32) and vectors.lanes % 2 == 0:
+            vectors = vectors.with_lanes(half := vectors.lanes // 2)
+            halves = (self.shuffle(bits, bits, range(n, n + half)) for n in (0, half))
+            bits = vectors.intrinsic("smax", *halves)
+        limit = vectors.constant(I32, int(np.float32(magnitude).view(np.int32)))
+        return self.all(builder.icmp_signed("<", bits, limit))
 
     def _from_library(self, op: str, dtype: DType, *operands: Any) -> Any:
         assert op in TRANSCENDENTAL, op

@@ -120,7 +120,9 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
     scattered = sum(cost(store.offset) for store in nest.stores if cost(store.offset) >= native)
     is_regular = all(cost(offset) == 1 for offset in (*inner, *outer))
     # Several registers at once hide the latency of an accumulator, and share index arithmetic.
-    widest = native * (1 if not is_regular else 4 if nest.fold or sum(work) < 12 else 2)
+    is_brief = sum(work) <= _MOST_OPERATIONS_TO_REPEAT
+    has_room = sum(work) < 12 or (is_brief and len(nest.stores) == 1)
+    widest = native * (1 if not is_regular else 4 if nest.fold or has_room else 2)
     lanes = native if across else _lane_count(along.extent, native, widest)
     # A dynamic axis that nothing is dense along is likely a batch, and that is often of one.
     is_dense = any(stride_along(offset, along) in (1, 2) for offset in (*inner, *outer))
@@ -131,8 +133,7 @@ def _plan(nest: Nest, along: Index | None, machine: Machine, across: Index | Non
     else:
         cycles += (work[1] + sum(map(cost, outer)) + 2 * scattered) * waste / steps
     has_tail = along.extent % lanes != 0 and extent >= 2 * lanes
-    is_worth_repeating = sum(work) <= _MOST_OPERATIONS_TO_REPEAT or lanes > 2 * native
-    splits_tail = has_tail and not across and is_worth_repeating
+    splits_tail = has_tail and not across and (is_brief or lanes > 2 * native)
     return Plan(along, lanes, max(round(cycles), 1), across, splits_tail)
 
 
