@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxc.errors import TargetError
 
+_LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
 _HEADER = """\
 target triple = "nvptx64-nvidia-cuda"
 target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-\
@@ -28,13 +29,20 @@ def toolkit_version() -> tuple[object, ...]:
     try:
         return _library("nvvm").version(), _library("nvjitlink").version(), len(_libdevice())
     except (ImportError, RuntimeError) as error:
-        advice = "compiling for CUDA needs NVIDIA's compilers: pip install 'onnxc[cuda]'"
-        raise TargetError(f"{advice} ({error})") from None
+        raise TargetError(
+            "compiling for CUDA needs NVIDIA's compilers: pip install 'onnxc[cuda]', or set"
+            f" CUDA_HOME to a CUDA 13 toolkit ({error})"
+        ) from None
 
 
 @cache
 def _libdevice() -> bytes:
-    return Path(import_module("cuda.pathfinder").find_bitcode_lib("device")).read_bytes()
+    """Return the math library that came with the NVVM in use, wherever that was found."""
+    nvvm = Path(import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvvm").abs_path).resolve()
+    for folder in nvvm.parents:
+        if (path := folder / _LIBDEVICE).is_file():
+            return path.read_bytes()
+    raise RuntimeError(f"there is no {_LIBDEVICE} beside {nvvm}")
 
 
 def to_ptx(source: str, capability: int) -> bytes:
