@@ -3,7 +3,7 @@ VENV ?= .venv
 MODELS ?= $(HOME)/.cache/onnxc-models
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models conformance conformance-cuda gpu-check fuzz
+.PHONY: demo test lint bench models conformance conformance-cuda gpu-check gpu-pack fuzz
 
 demo: $(VENV)/has-onnxc
 	$(BIN)/python docs/examples/demo.py $(if $(MODEL),"$(MODEL)")
@@ -37,15 +37,13 @@ conformance: $(VENV)/has-test
 conformance-cuda: $(VENV)/has-test $(VENV)/has-cuda
 	PYTHONPATH=tests $(BIN)/python tests/conformance/node_tests.py --engine cuda-emulator --way given
 
-# This installs nothing. With ARTIFACTS=folder, from `bench/gpu_check.py build`, it needs no compiler.
-gpu-check: INSTALLED := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+# This installs nothing. For example: make gpu-check GPU_CHECK="probe kernels --out results"
 gpu-check:
-	$(INSTALLED) bench/gpu_check.py probe
-ifndef ARTIFACTS
-	CI=true $(INSTALLED) -m pytest -q -n auto tests/targets/cuda tests/runtime/cuda tests/cli/test_cuda.py
-	$(INSTALLED) bench/gpu_check.py build
-endif
-	$(INSTALLED) bench/gpu_check.py run $(ARTIFACTS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) bench/gpu_check.py $(GPU_CHECK)
+
+# A folder in which `make gpu-check` runs on a machine with no network.
+gpu-pack: $(VENV)/has-test $(VENV)/has-cuda
+	PYTHONPATH=bench $(BIN)/python -m gpu.pack $(GPU_PACK)
 
 # For example: make fuzz FUZZ="--jobs 2 --results fuzz.jsonl". FUZZ=--help lists the options.
 fuzz: $(VENV)/has-test

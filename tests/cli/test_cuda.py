@@ -1,6 +1,7 @@
 """The commands that take `--target`."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import onnx
@@ -8,7 +9,7 @@ import onnx
 from support import planting
 from support.gpus import HAS_GPU, TARGET, needs_cuda
 from support.mock_models import artifact, mocked, needs_mock
-from support.models import parse
+from support.models import parse, require
 
 pytestmark = needs_cuda
 
@@ -21,6 +22,7 @@ def test_verify_looks_into_the_kernels(cli, monkeypatch):
 
 
 def test_debug_shows_the_kernels_even_without_a_gpu(cli):
+    require(find_spec("fast_sugiyama"), "fast-sugiyama")
     assert cli("debug model.onnx --target cuda -o report.html").status == 0
     page = Path("report.html").read_text()
     assert "thread_index" in page and ("kernels were not run" in page) != HAS_GPU

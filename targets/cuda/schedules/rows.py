@@ -1,8 +1,8 @@
 """The schedule of "rows" and "blocks" kernels: a block takes a band of rows through all the nodes.
 
 A long row has a block to itself, and a short one a warp. Where the nodes include products, as in
-attention, the band is as high as a tile. What only the nodes read is kept in shared memory where
-it fits, and else in scratch memory.
+attention that could not be streamed, the band is as high as a tile. What only the nodes read is
+kept in shared memory where it fits, and else in scratch memory.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,6 +1,5 @@
 """The driver's adapter and DLPack, against a mock of the driver's library."""
 
-import gc
 import pickle
 import subprocess
 import sys
@@ -14,11 +13,7 @@ import onnxc
 from onnxc import backend
 from onnxc.driver.options import Options
 from onnxc.driver.pipeline import build
-from onnxc.runtime.artifact import read_artifact
 
-import gpu_check
-import gpu_models
-from support.mock_driver import MockDriver
 from support.mock_models import (
     MODELS,
     Foreign,
@@ -104,18 +99,6 @@ def test_threads_share_the_weights():
         for x, y in zip(inputs, pool.map(run, inputs)):
             assert_same(y, expected("layers", x))
         assert driver.calls.count("cuDevicePrimaryCtxRetain") == 1
-
-
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_the_benchmark_runs_artifacts_that_were_built_elsewhere(tmp_path):
-    network = gpu_models.perceptron()
-    gpu_check.build(tmp_path, networks={"net": lambda: network})
-    emulated = build(tmp_path / "net.onnx", Options("cuda-emulator")).artifact
-    with MockDriver(read_artifact(tmp_path / "net.onnxc"), emulated, capability=90) as driver:
-        assert gpu_check.describe_gpu()["gpu"] == "Mock GPU"
-        assert gpu_check.measure(tmp_path, "net", network, 0)["onnxc"]["error"] < 1e-5
-        assert driver.formats == {"sm_90"} and "cuGraphLaunch" in driver.calls
-        gc.collect()
 
 
 @pytest.mark.parametrize("kind", [Foreign, Unversioned])

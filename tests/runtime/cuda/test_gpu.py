@@ -1,13 +1,14 @@
 """What only a GPU can show, and the script that measures one."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import onnxc
 
-import gpu_check
-import gpu_models
-from support.gpus import TARGET, needs_cuda, needs_gpu
+from gpu.jobs import Jobs
+from support.gpus import HAS_GPU, needs_cuda, needs_gpu
 from support.models import assert_same, floats, parse, reference
 
 pytestmark = needs_cuda
@@ -27,11 +28,12 @@ def test_exchanges_tensors_with(name):
         assert_same([np.float32(y.tolist())], reference(source, {"x": x * 2}))
 
 
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_the_benchmark_times_only_what_is_right(tmp_path):
-    networks = {"perceptron": gpu_models.perceptron}
-    gpu_check.build(tmp_path, TARGET, networks)
-    network = gpu_models.perceptron()
-    assert gpu_check.measure(tmp_path, "perceptron", network, 0)["onnxc"]["error"] < 1e-5
-    network.x += 1
-    assert list(gpu_check.measure(tmp_path, "perceptron", network, 0)["onnxc"]) == ["problem"]
+@pytest.mark.skipif(not (HAS_GPU or shutil.which("cc")), reason="the mock needs a C compiler")
+def test_the_check_of_a_gpu_notices_wrong_results(tmp_path):
+    jobs, name = Jobs(is_rehearsal=not HAS_GPU), "product-float16"
+    jobs.build(tmp_path, name)
+    assert list(jobs.verify(tmp_path, name)) == ["error"]
+    saved = dict(np.load(path := tmp_path / f"{name}.npz"))
+    saved["expected"][5, 7] = np.nan
+    np.savez(path, **saved)
+    assert "wrong results" in jobs.verify(tmp_path, name)["problem"]
