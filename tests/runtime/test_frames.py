@@ -65,3 +65,22 @@ def test_an_only_input_takes_its_column_or_all(make):
     model = onnxc.compile(parse("(float[N, M] x) => (y) { y = Neg(x) }"))
     assert model(make({"a": [1], "b": [2.5]})).tolist() == [[-1, -2.5]]
     assert model.run(None, make({"a": [1], "x": [2.5]}))[0].tolist() == [[-2.5]]
+
+
+@pytest.fixture(scope="module")
+def three_columns():
+    return onnxc.compile(parse("(float[N, 3] x) => (y) { y = Neg(x) }"))
+
+
+@frames
+def test_one_column_cannot_be_a_wider_input(three_columns, make):
+    assert three_columns(make({"x": [1.0], "y": [2.0], "z": [3.0]})).tolist() == [[-1, -2, -3]]
+
+
+def test_a_matrix_of_booleans_and_nullable_numbers(three_columns):
+    frame = pd.DataFrame({"a": [True, False], "b": [2.5, None], "c": [3, 4]})
+    expected = np.float32([[-1, -2.5, -3], [0, np.nan, -4]])
+    for given in frame, frame.convert_dtypes():
+        np.testing.assert_array_equal(three_columns(given), expected)
+    with pytest.raises(onnxc.InputError, match="cannot be converted"):
+        three_columns(frame.assign(c=["3", "4"]))
