@@ -18,7 +18,8 @@ from onnxc.ir.symbolic.indexing import ravel, unravel
 from onnxc.ir.tracing.tensor import Formula, Tensor, constant, contract, reduce, scatter, tabulate
 
 _MOST_PARTS = 16  # in one expression
-_LARGEST_BACKGROUND = 64  # a product adds it and takes it away again, which must lose few bits
+# A product adds the background's terms and takes some away again, which must lose few bits.
+_LARGEST_BACKGROUND, _WIDEST_SPREAD = 64, 1024
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,10 @@ def _placed(segments: Sequence[Segment]) -> Iterator[tuple[int, Segment]]:
 
 def product(segments: Sequence[Segment], weights: Array) -> Tensor | None:
     """Return the product with a constant matrix, unless what it would skip could matter."""
-    fills = [x.fill for x in segments if isinstance(x, Sparse) and x.fill is not None]
-    if not np.isfinite(weights).all() or not all(
-        (abs(x) <= _LARGEST_BACKGROUND).all() for x in fills
-    ):
-        return None
     parts = [(x, weights[start : start + x.width]) for start, x in _placed(segments)]
+    fills = [(x.fill, own) for x, own in parts if isinstance(x, Sparse) and x.fill is not None]
+    if not np.isfinite(weights).all() or not all(_cancels_cleanly(*pair) for pair in fills):
+        return None
     shape = (segments[0].values.shape[0], weights.shape[1])
     sums = [y for x, own in parts if isinstance(x, Sparse) for y in _sparse_sums(x, own, shape)]
     if dense := [(x.values, own) for x, own in parts if isinstance(x, Dense)]:
@@ -99,6 +98,16 @@ def product(segments: Sequence[Segment], weights: Array) -> Tensor | None:
             )
         )
     return _combined("add", sums)
+
+
+def _cancels_cleanly(fill: Array, weights: Array) -> bool:
+    """A term far above the rest would swamp them in their total, even once it is taken back."""
+    if not fill.any():
+        return True
+    if not (abs(fill) <= _LARGEST_BACKGROUND).all():
+        return False
+    terms = abs(fill[:, None].astype(FLOAT64) * weights)
+    return not terms.any() or bool(terms.max() <= _WIDEST_SPREAD * np.median(terms[terms > 0]))
 
 
 def _sparse_sums(x: Sparse, weights: Array, shape: Shape) -> Iterator[Tensor]:

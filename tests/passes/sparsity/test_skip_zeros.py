@@ -110,6 +110,13 @@ def test_a_zero_times_an_outlier_is_nan(source, name, outlier):
     assert wide_tensors(model, feed(source))
 
 
+def test_a_large_weight_that_meets_a_zero_leaves_the_others():
+    w = CONSTANTS["w"].copy()
+    w[16 + 3] = 1e12
+    given = feed("codes") | {"a": np.full((5, 1), 3)}
+    assert wide_tensors(pipeline("codes", "x = Sub(one, counts)", w=w), given)
+
+
 @pytest.mark.parametrize(
     ("source", "compare"),
     [("words", check), pytest.param("codes", check_on_device, marks=needs_cuda)],
