@@ -115,7 +115,7 @@ class Cpu(Machine):
         if not isinstance(columns, int):
             return widest
         vectors = max(-(-columns // self.lanes(dtype)), 1)
-        if vectors <= max(widest, 3):
+        if vectors <= max(widest, 3):  # three fit even 16 registers, in a shorter tile
             return vectors
         # A last panel of one vector would spend more time on loads than on arithmetic.
         return widest - 1 if vectors % widest == 1 and widest > 2 else widest

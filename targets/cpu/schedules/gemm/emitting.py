@@ -68,10 +68,7 @@ class ProductWriter:
                         operands.copy_rows(block)
                     self._write_quantized_tiles(block, operands, self._width())
                     return others * blocks
-                is_shared = plan.group_stride or product.row_operand.variables.isdisjoint(
-                    product.batch
-                )
-                with self._once("rows", number if is_shared else self._with_batch(number, blocks)):
+                with self._once("rows", self._table_key(number, blocks)):
                     table, row_step = self._locate_rows(block)
                 within_band = product.panel - self._band * plan.band
                 place = self._panels_in_place() or self._panel_scratch(plan.band, within_band)
@@ -88,6 +85,12 @@ class ProductWriter:
         if self._plan.group_stride:
             return [block, *batch, self._band]
         return [*batch, *[block, self._band][:: -1 if self._plan.panels == "copied" else 1]]
+
+    def _table_key(self, block: Size, blocks: Size) -> Size:
+        """Return a number that tasks share if they list the same addresses."""
+        has_same_rows = self._product.row_operand.variables.isdisjoint(self._product.batch)
+        is_shared = has_same_rows or self._plan.group_stride
+        return block if is_shared else self._with_batch(block, blocks)
 
     def _each_panel(self) -> AbstractContextManager[None]:
         """Loop over the panels of the current band."""

@@ -102,14 +102,11 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
         return None
     rows = operands.rows_in_place(product)
     in_place, codes = _worth_reading_in_place(product), operands.panel_codes(product)
-    if product.tile.is_depthwise:
-        if not (
-            product.rows
-            and rows
-            and cpu.suits_depthwise(product.tile, product.column, product.steps)
-        ):
+    tile, is_copied = product.tile, in_place is None and codes is None
+    if tile.is_depthwise:
+        if not (product.rows and rows and cpu.suits_depthwise(tile, product.column, product.steps)):
             return None
-    elif _suits_dots(product) or (not product.rows and in_place is None and codes is None):
+    elif _suits_dots(product) or (not product.rows and is_copied):
         return None
     row_bytes = max(dims.typical(product.depth), 1) * product.dtype.itemsize
     panel_bytes = row_bytes * dims.typical(product.column.extent)
@@ -117,7 +114,6 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
     all_bytes = panel_bytes * dims.typical(extent_of(product.batch))
     has_small_groups = resident and all_bytes <= cpu.cache_bytes // 2  # each block reads them all
     parts, part_length = _parts(product, cpu)
-    tile, is_copied = product.tile, in_place is None and codes is None
     return Plan(
         product,
         _with_strides(product, rows, in_place),
