@@ -70,6 +70,14 @@ class Pool:
                 rounded = self._grow(rounded, size)
             return Block(self, self._idle[rounded].pop())
 
+    def allocation(self, size: int) -> Allocation:
+        """Return memory of an exact size that is never reused. Idle blocks make way for it."""
+        try:
+            return Allocation(self._device, size)
+        except OutOfMemoryError:
+            self._trim_all()
+            return Allocation(self._device, size)
+
     def trim(self) -> None:
         """Give the driver all the memory that nobody holds."""
         with self._lock:

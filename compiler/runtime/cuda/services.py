@@ -19,7 +19,6 @@ from onnxc.runtime import abi
 from onnxc.runtime.cuda.device import (
     MOST_BLOCKS,
     STATUS_BYTES,
-    Allocation,
     Copy,
     Device,
     DeviceCode,
@@ -60,7 +59,7 @@ class Services:
         self._blocks: list[Block | None] = [None] * slots
         self._outgrown: list[Block] = []  # which unfinished work may still use
         self._downloads: list[Array] = []
-        self._fault = Allocation(device, STATUS_BYTES)
+        self._fault = pool.allocation(STATUS_BYTES)
         self.stream.clear(self._fault.address, STATUS_BYTES)
         self._slots = np.zeros((slots, 2), np.uint64)  # each a %Slot of `services.ll`
         self._word_counts = np.array([2 * x.buffers + x.sizes for x in code.kernels], np.int64)

@@ -18,7 +18,6 @@ from onnxc.runtime.artifact import Artifact
 from onnxc.runtime.cuda.device import (
     DEFAULT_STREAM,
     EMULATOR,
-    Allocation,
     Copy,
     Device,
     DeviceCode,
@@ -45,7 +44,7 @@ class Resident:
         self.device: Device = Emulator(code) if artifact.target == EMULATOR else Gpu(code, ordinal)
         self.storage = Storage(self.device)
         with self.storage.stream() as stream:
-            self.weights = Allocation(self.device, artifact.weights.size)
+            self.weights = self.storage.pool.allocation(artifact.weights.size)
             stream.upload(self.weights.address, artifact.weights)
 
 

@@ -36,6 +36,15 @@ def test_spare_memory_makes_way_for_a_larger_batch():
         del other
 
 
+@pytest.mark.parametrize("room", [0, 2048], ids=["for the weights", "for the fault word"])
+def test_spare_memory_makes_way_at_a_first_call(room):
+    with mocked("layers", memory=(1 << 16) + room) as (_, run):
+        other = Storage(Gpu(None, 0))
+        other.empty((1 << 16,), np.dtype(np.uint8))
+        assert_same(run(x := floats(9, 3)), expected("layers", x))
+        del other
+
+
 def test_kept_outputs_are_replayed_and_seldom_allocated():
     with mocked("layers") as (driver, run):
         inputs = [floats(9, 3, seed=seed) for seed in range(64)]
