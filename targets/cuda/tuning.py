@@ -34,6 +34,7 @@ _MOST_POINTS = 1 << 24  # of a dynamic product's result: so many fill any GPU
 _MARGIN_UNIT = 256  # elements, which keeps a buffer as aligned as its allocation
 _PERIOD = 65521  # of the data: a prime, so that tiles differ
 _TOLERANCE = 1e-2
+_DRAWS = 8  # of data, in all of which a point must differ to count as wrong
 _log = logging.getLogger("onnxc")
 
 
@@ -119,8 +120,7 @@ class _Trial:
         self._seeds = {x: number for number, x in enumerate(buffers)}
         first, kept = kernels[0], _function(kernels[0]).read_only
         self._outputs = [x for number, x in enumerate(first.buffers) if number not in kept]
-        for value in (first.buffers[number] for number in kept):
-            self._fill(value)
+        self._inputs = [first.buffers[number] for number in kept]
         self._commands = [self._command(*pair) for pair in enumerate(kernels)]
 
     def _overrun(self, nest: Nest) -> int:
@@ -137,8 +137,8 @@ class _Trial:
     def _length(self, value: Value) -> int:
         return max(self._number(value.size), 0) + 2 * self._margin
 
-    def _fill(self, value: Value) -> None:
-        period = _period(value.dtype, self._seeds[value], value.dtype in self._index_types)
+    def _fill(self, value: Value, draw: int) -> None:
+        period = _period(value.dtype, (self._seeds[value], draw), value.dtype in self._index_types)
         self._stream.upload(self._memory[value].address, np.resize(period, self._length(value)))
 
     def _command(self, number: int, kernel: Kernel) -> Array:
@@ -149,20 +149,38 @@ class _Trial:
         return np.array([launch], np.int64)
 
     def check(self, plans: Sequence[Plan]) -> None:
-        expected = self._results(self._commands[0])
-        for plan, command in zip(plans[1:], self._commands[1:]):
-            if not all(map(_agree, self._results(command), expected)):
-                raise TargetError(
-                    f"two plans of a product give different results on this GPU, which is a fault"
-                    f" in onnxc: ({plans[0]}) and ({plan})"
-                )
+        """A sum that rounds may fall on either side of a step in the epilogue, as in `sum > 0`.
 
-    def _results(self, command: Array) -> list[Array]:
+        That repeats exactly on the same data, and is at other points with other data. A fault does
+        not do both.
+        """
+        suspects = dict.fromkeys(range(1, len(plans)), np.array(True))  # the points of each plan
+        for draw in range(_DRAWS):
+            for value in self._inputs:
+                self._fill(value, draw)
+            expected = self._results(0, draw)
+            for number in list(suspects):
+                actual = self._results(number, draw)
+                differing = _differing(actual, expected)
+                suspects[number] = suspects[number] & differing
+                is_wrong = draw == _DRAWS - 1 and suspects[number].any()
+                if is_wrong or (differing.any() and not self._repeats(number, draw, actual)):
+                    raise TargetError(
+                        f"two plans of a product give different results on this GPU, which is a"
+                        f" fault in onnxc: ({plans[0]}) and ({plans[number]})"
+                    )
+            if not (suspects := {n: points for n, points in suspects.items() if points.any()}):
+                return
+
+    def _repeats(self, number: int, draw: int, results: Sequence[Array]) -> bool:
+        return all(map(_is_same, self._results(number, draw), results))
+
+    def _results(self, number: int, draw: int) -> list[Array]:
         """An output may overwrite an input, so each run starts from the same contents."""
         self._stream.clear(self._status.address, STATUS_BYTES)
         for value in self._outputs:
-            self._fill(value)
-        self._stream.run(command)
+            self._fill(value, draw)
+        self._stream.run(self._commands[number])
         fault, results = np.empty(1, np.int64), []
         self._stream.download(fault, self._status.address)
         for value in self._outputs:
@@ -190,16 +208,23 @@ class _Trial:
         return list(map(min, zip(*rounds)))
 
 
-def _period(dtype: DType, seed: int, is_index: bool) -> Array:
+def _period(dtype: DType, seed: Sequence[int], is_index: bool) -> Array:
     """Sums of these are exact in any order, so plans agree even where an epilogue rounds them."""
     choices = [-1, -0.5, 0.5, 1] if is_float(dtype) else range(1 if is_index else 8)
     return np.random.default_rng(seed).choice(choices, _PERIOD).astype(dtype)
 
 
-def _agree(actual: Array, expected: Array) -> bool:
-    """An operand that is computed, such as an exponential, does round."""
-    if actual.tobytes() == expected.tobytes():
-        return True
-    ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    return np.allclose(ours, theirs, 0, _TOLERANCE * scale, equal_nan=True)
+def _is_same(actual: Array, expected: Array) -> bool:
+    return actual.tobytes() == expected.tobytes()
+
+
+def _differing(actual: Sequence[Array], expected: Sequence[Array]) -> Array:
+    """Return a flag for each point. An operand that is computed, as by a scale, does round."""
+    if all(map(_is_same, actual, expected)):
+        return np.array(False)
+    flags = []
+    for pair in zip(actual, expected):
+        ours, theirs = (x.astype(np.float64) for x in pair)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        flags.append(~np.isclose(ours, theirs, 0, _TOLERANCE * scale, equal_nan=True))
+    return np.concatenate(flags)

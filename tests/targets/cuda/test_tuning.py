@@ -88,6 +88,18 @@ def test_plans_that_disagree_are_an_error(monkeypatch, tmp_path):
         gc.collect()
 
 
+def test_a_sum_may_round_to_either_side_of_zero(monkeypatch, tmp_path):
+    def edit(number, source):
+        return source.replace("spread(f32(0)", f"spread(f32({number * 1e-5})")
+
+    model = parse("(float[24, 64] x) => (y) { h = MatMul(x, w) y = Sign(h) }", w=floats(64, 32))
+    monkeypatch.setenv("ONNXC_CACHE_DIR", str(tmp_path))
+    with LearningDriver(monkeypatch, edit) as driver:
+        onnxc.compile(model, "cuda", tune=True)
+        assert len(driver.launches) > 10  # so the plans did differ at first, and were run again
+        gc.collect()
+
+
 def test_tuning_needs_a_gpu():
     with pytest.raises(onnxc.TargetError, match=r"tuning times kernels on a GPU, but there is no"):
         onnxc.compile(MODEL, "cuda", tune=True)
