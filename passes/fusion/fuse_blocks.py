@@ -13,6 +13,7 @@ from onnxc.passes.fusion.grouping import Group, Grouping
 
 _MOST_PRIMITIVES = 20
 _WIDEST_SCORES = 32  # keys for each query: with more, there may be too few blocks for the threads
+_LARGEST_HEAD = 128  # on a GPU, a product that is both deeper and wider gains more by larger tiles
 
 
 def fuse_blocks(graph: Graph, machine: Machine) -> Graph:
@@ -32,6 +33,9 @@ def fuse_blocks(graph: Graph, machine: Machine) -> Graph:
         grouping.add(node, joined)
 
     def make(group: Group, body: Graph) -> Fused | None:
+        reduces = any(isinstance(member.op, Reduce) for member in _primitives(group.nodes))
+        if not (reduces or machine.has_microkernels):  # only that repays a GPU for small tiles
+            return None
         keeps_something = len(body.outputs) < len(body.producers)
         rows = _common_rows(group.nodes, machine) if _contractions(group.nodes) else None
         return Fused("blocks", body, rows) if rows is not None and keeps_something else None
@@ -56,9 +60,18 @@ def _is_candidate(node: Node) -> bool:
     return all(isinstance(member.op, Map | Reduce | Contract) for member in members(node))
 
 
+def _is_large_product(node: Node) -> bool:
+    if not isinstance(node.op, Contract):
+        return False
+    depth, width = dims.product(node.op.sizes()), dims.product(node.output.shape[-1:])
+    return min(typical(depth), typical(width)) > _LARGEST_HEAD
+
+
 def _obstacle(graph: Graph, group: Group, nodes: Sequence[Node], machine: Machine) -> str | None:
     if _weight_bytes(nodes) and not machine.has_microkernels:
         return "the target tiles only contractions without weights"
+    if not machine.has_microkernels and any(map(_is_large_product, _primitives(nodes))):
+        return "the product needs larger tiles than a band of rows has"
     if _weight_bytes(nodes) > machine.cache_bytes * 5 // 8:
         return "the weights would not stay in the cache"
     if _weight_bytes(nodes) and not _spares_memory(graph, group, nodes[-1], machine):

@@ -89,6 +89,20 @@ def test_the_large_float16_product_keeps_tensor_cores_busy():
         assert loop["HMMA"] >= 32 * loop["BAR"] and not loop["LDG"] and not loop["LD"]
 
 
+@pytest.mark.parametrize(
+    ("sides", "before", "after"), [("4096, 4096", "Relu", "Softmax"), ("m, m", "Relu", "Neg")]
+)
+def test_its_neighbours_do_not_cost_a_product_its_large_tiles(sides, before, after):
+    model = parse(
+        f"""(float16[{sides}] x, float16[{sides}] w) => (y) {{
+            a = {before}(x)  h = MatMul(a, w)  y = {after}(h)
+        }}"""
+    )
+    steps = build(model, Options("cuda-emulator")).program.steps
+    plans = [plan for step in steps for stage in step.kernel.stages for plan in stage.plans]
+    assert any("tile 128x" in plan for plan in plans), plans
+
+
 def four_bits(kind, depth, block, level=0):
     """Return a model with zero points, and its weights as real numbers."""
     blocks, dtype = -(-depth // block), {"float": "f4", "float16": "f2"}[kind]
