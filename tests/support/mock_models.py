@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import shutil
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,11 +18,17 @@ from onnxc.ort.memory import gpus
 
 from support.gpus import HAS_GPU, needs_cuda
 from support.mock_driver import MockDriver, disguised
-from support.models import floats, parse, reference, require
+from support.models import floats, parse, reference
+
+
+def _lacks_consumer():
+    """A test that skipped midway would leave its tensors to be freed under the next mock."""
+    return not os.environ.get("CI") and not find_spec("cuda.core")
+
 
 needs_mock = pytest.mark.skipif(
-    HAS_GPU or not shutil.which("cc") or needs_cuda.args[0],
-    reason="the mock needs the cuda extra, a C compiler, and no real driver in its place",
+    HAS_GPU or not shutil.which("cc") or needs_cuda.args[0] or _lacks_consumer(),
+    reason="the mock needs the test-cuda extra, a C compiler, and no real driver in its place",
 )
 
 MODELS = {
@@ -97,7 +104,6 @@ def at(address, dtype, shape):
 
 def viewed(tensor):
     """Read an output as NVIDIA's own consumer of DLPack describes it."""
-    require(find_spec("cuda.core"), "cuda-core")
     from cuda.core.utils import StridedMemoryView
 
     view = StridedMemoryView.from_dlpack(tensor, stream_ptr=-1)

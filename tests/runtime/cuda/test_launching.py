@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from support import mock_driver, networks
 from support.generators import Oracle, decoder, prompt_of, write_folder
 from support.mock_driver import MockDriver, disguised
 from support.mock_models import MODELS, expected, mocked, needs_mock
-from support.models import assert_same, floats
+from support.models import assert_same, floats, require
 
 pytestmark = needs_mock
 
@@ -135,6 +136,7 @@ def test_a_bad_index_is_reported_from_a_graph_too():
 
 
 def test_a_generator_replays_its_step_and_keeps_its_cache_on_the_device(tmp_path, monkeypatch):
+    require(find_spec("tokenizers"), "tokenizers")
     monkeypatch.setattr("onnxc.generation.programs.caches._LEAST_SPARE", 1)
     folder = write_folder(tmp_path, {"model.onnx": decoder("concat")})
     bundle = onnxc.Generator(folder, "cuda-emulator")._bundle
