@@ -93,9 +93,8 @@ def _as_attention(nodes: list[Node], graph: Graph) -> WholeAttention | None:
     if softmax.varies(query):
         return None
     (query, first), (key, second) = (_unscaled(x, graph) for x in (query, key))
-    score = Rewriter(replaced={accesses[0]: StreamingSoftmax.PRODUCT * (first * second)})(
-        softmax.score
-    )
+    scaled = StreamingSoftmax.PRODUCT * (first * second)
+    score = Rewriter(replaced={accesses[0]: scaled})(softmax.score)
     result = where(scalar(length) > 0, _normalized(softmax, graph, inner), 0)
     op = WholeAttention(length, _without_division(score), depth, query, key, value, result)
     return op if all(x.source not in inner for expr in op.exprs() for x in expr.loads) else None
@@ -120,21 +119,16 @@ def _normalized(softmax: Softmax, graph: Graph, inner: set[Value]) -> Expr:
         expanded(x, graph, lambda source, _: source in inner)
         for x in (softmax.shift, softmax.scale)
     )
-    known: dict[Expr, Expr] = {softmax.peak: StreamingSoftmax.PEAK}
-    shift = Rewriter(replaced=known)(shift)
-    share = (
-        const(1, FLOAT32) if shift is StreamingSoftmax.PEAK else exp(StreamingSoftmax.PEAK - shift)
-    )
-    scale = Rewriter(replaced=known | {softmax.total: StreamingSoftmax.TOTAL * share})(scale)
-    result = StreamingSoftmax.SUM * (share * scale)
+    peak, total, sums = StreamingSoftmax.PEAK, StreamingSoftmax.TOTAL, StreamingSoftmax.SUM
+    # The running peak has a floor. The model's has none, and may be tested for that.
+    known: dict[Expr, Expr] = {softmax.peak: where(total.equals(0), -math.inf, peak)}
+    share = exp(peak - Rewriter(replaced=known)(shift))
+    scale = Rewriter(replaced=known | {softmax.total: total * share})(scale)
+    result = sums * (share * scale)
     if not softmax.zeroes_nans:
         return result
     # Weights of zero still pass on a value that is not finite.
-    return where(
-        abs(scale) < math.inf,
-        result,
-        where(StreamingSoftmax.TOTAL.equals(0), StreamingSoftmax.SUM, 0),
-    )
+    return where(abs(scale) < math.inf, result, where(total.equals(0), sums, 0))
 
 
 def _without_division(score: Expr) -> Expr:

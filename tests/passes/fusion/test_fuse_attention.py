@@ -26,6 +26,10 @@ STREAMED = {
         bad = IsNaN(p)  safe = Where(bad, zero, p)  y = MatMul(safe, v)""",
     "spelled-out": f"""{MASKED}  top = ReduceMax(x, last)  less = Sub(x, top)  e = Exp(less)
         total = ReduceSum(e, last)  p = Div(e, total)  y = MatMul(p, v)""",
+    "tested-peak": f"""{MASKED}  top = ReduceMax(x, last)  blind = IsInf(top)
+        shift = Where(blind, zero, top)  less = Sub(x, shift)  e = Exp(less)
+        total = ReduceSum(e, last)  safe = Where(blind, root, total)  p = Div(e, safe)
+        y = MatMul(p, v)""",
     "einsum": """raw = Einsum<equation="bhqd,bhkd->bhqk">(q, k)  p = Softmax(raw)
         y = Einsum<equation="bhqk,bhkd->bqhd">(p, v)""",
     "transposed": """qt = Transpose<perm=[0, 1, 3, 2]>(q)  raw = MatMul(k, qt)

@@ -97,8 +97,8 @@ class _Block:
         """The blocks of a split take turns at the tiles, however many there are."""
         source, core, step = self._source, self._core, self._plan.keys
         tiles = dims.ceil_div(self._op.length, step)
-        # A result of 16 bits hides the error of a plain sum, up to about 100,000 keys.
-        long = [*self._totals, *(core.sums if self._plan.factors in (None, "tf32") else ())]
+        # Rounded factors hide the error of a plain sum, up to about 100,000 keys.
+        long = [*self._totals, *(() if self._plan.factors else core.sums)]
         sums = BlockedSums(source, long, FLOAT32, tiles, step)
         if self._slices == 1:
             self._fetch((self._queries, self._top, 0), (self._keys, split.part * step, 0))

@@ -20,7 +20,7 @@ from onnxc.targets.cuda.arch import WIDEST_ACCESS, Arch
 from onnxc.targets.cuda.schedules.loops import BUSY_BLOCKS
 from onnxc.targets.cuda.schedules.source import power_of_two
 
-_WARPS = 4
+_WARPS, _KEYS = 4, 32
 _WIDEST, _DEEPEST_BYTES = 128, 512  # larger heads go in slices, or they would not fit a block
 _DYNAMIC_SLICE = 64
 _FEW_BANDS = 4  # up to this many warps of queries, the keys are split
@@ -112,11 +112,11 @@ def plans(heads: Heads, arch: Arch) -> Iterator[tuple[Plan, Size]]:
         least = dims.evaluate(rows, lambda _: 1)
         height = tall.warp_rows if tall.factors else power_of_two(least, 4, tall.warp_rows)
         is_few = dims.is_less(rows, _FEW_BANDS * height + 1)
-        most = int(min(_MOST_SPLITS, bounds(heads.op.length)[1] / (2 * tall.keys)))
+        most = int(min(_MOST_SPLITS, bounds(heads.op.length)[1] / (2 * _KEYS)))
         splits = dims.clamp(_SPLIT_BLOCKS // (batch * dims.ceil_div(rows, height)), 1, most)
         splits = dims.choose(is_few, splits, 0)  # so that other plans need no scratch memory
         if is_few != 0:
-            yield replace(tall, warps=1, warp_rows=height, splits=splits), is_few
+            yield replace(tall, warps=1, warp_rows=height, keys=_KEYS, splits=splits), is_few
     is_small: Size = dims.is_less(batch * rows, BUSY_BLOCKS * tall.rows)
     if tall.factors or not (isinstance(is_few, int) or isinstance(is_small, int)):
         is_small = 0  # a third kernel would not repay its time to compile
@@ -139,7 +139,7 @@ def _tallest(heads: Heads, arch: Arch) -> Plan:
     factors, sizes = _factors(heads, arch), [x.dtype.itemsize for x in heads.operands]
     depth = _slice(heads.op.depth, _DEEPEST_BYTES // max(sizes[:2]), 32 // min(sizes[:2]))
     width = _slice(extent_of(heads.columns), _WIDEST, 16 if factors else 32)
-    keys = 64 if factors in ("f16", "bf16") else 32
+    keys = 2 * _KEYS if factors in ("f16", "bf16") else _KEYS
     height = 16 if factors or width <= _WIDEST // 2 else 8  # or the sums would spill
     plan = Plan(factors, _WARPS, height, keys, depth, width, arch.has_tensor_cores)
     tiles = (plan.rows, depth), (keys, depth), (keys, width)
