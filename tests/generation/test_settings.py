@@ -138,6 +138,8 @@ def test_json_schema(generator):
         pet = json.loads(result.text)
         assert (pet["kind"] in ("cat", "dog"), pet["age"] in range(10)) == (True, True)
         assert result.tokens[-1] == END
+    ends = {"eos_token_id": [END, START], "suppress_tokens": [END]}
+    assert generator.generate(PROMPT, json_schema={"const": 1}, **ends).tokens == [ord("1"), START]
 
 
 def shaped(probabilities, temperature=1.0, top_k=50, top_p=1.0, min_p=0.0):

@@ -22,14 +22,17 @@ class Grammar:
     """How far some tokens have got in a schema. Only an end token may follow a whole document."""
 
     matcher: Any
+    ends: Sequence[int]  # the matcher knows only the first
 
     def forbidden(self, count: int) -> Array:
         words = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
-        return ~np.unpackbits(words, count=count, bitorder="little").view(bool)
+        allowed = np.unpackbits(words, count=count, bitorder="little").view(bool)
+        allowed[[end for end in self.ends if end < count]] = self.matcher.is_accepting()
+        return ~allowed
 
     def after(self, token: int) -> Grammar:
-        following = Grammar(self.matcher.deep_copy())
+        following = Grammar(self.matcher.deep_copy(), self.ends)
         following.matcher.consume_token(token)
         return following
 
@@ -42,7 +45,7 @@ class Grammars:
     """Makes grammars for one tokenizer, whose tables take a while to build."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._tables = tokenizer, dict[tuple[int, ...], Any]()
+        self._tokenizer, self._tables = tokenizer, dict[int, Any]()
 
     def of(self, schema: Mapping[str, Any] | str, ends: Sequence[int]) -> Grammar:
         llguidance = extra_module("llguidance")
@@ -50,14 +53,14 @@ class Grammars:
         if not ends:
             raise InputError("json_schema needs an eos_token_id to end the text with")
         try:
-            if (key := tuple(ends)) not in self._tables:
+            if (key := ends[0]) not in self._tables:
                 source = _with_plain_decoder(self._tokenizer.source or "")
-                self._tables[key] = llguidance.LLTokenizer(source, eos_token=list(ends))
+                self._tables[key] = llguidance.LLTokenizer(source, eos_token=key)
             text = schema if isinstance(schema, str) else json.dumps(dict(schema))
             rules = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_STYLE)
         except (TypeError, ValueError) as error:
             raise InputError(f"cannot follow json_schema: {error}") from error
-        grammar = Grammar(llguidance.LLMatcher(self._tables[key], rules, log_level=0))
+        grammar = Grammar(llguidance.LLMatcher(self._tables[key], rules, log_level=0), ends)
         grammar._check()
         return grammar
 
