@@ -149,9 +149,9 @@ def test_damaged_weights(path, refused, capsys):
 
 
 def test_damaged_weights_in_a_pickle(model):
-    restore, (contents, threads) = model.__reduce__()
+    restore, (contents, *options) = model.__reduce__()
     with pytest.raises(onnxc.ArtifactError, match="its weights fail their checksum"):
-        restore(contents[:-1] + bytes([contents[-1] ^ 1]), threads)
+        restore(contents[:-1] + bytes([contents[-1] ^ 1]), *options)
 
 
 def test_every_thread_reads_and_checks_its_share(path):
