@@ -33,6 +33,7 @@ from onnxc.passes.precision.reduce_precision import Precision, reduce_precision
 from onnxc.passes.precision.use_integers import use_integers
 from onnxc.passes.precision.widen_halves import widen_halves
 from onnxc.passes.simplification.fold_constants import fold_constants
+from onnxc.passes.simplification.hoist_slices import hoist_slices
 from onnxc.passes.simplification.inline_maps import inline_maps
 from onnxc.passes.simplification.simplify import simplify
 from onnxc.passes.simplification.use_reciprocals import use_reciprocals
@@ -82,6 +83,7 @@ PASSES = (
     Pass(lower, 0),
     Pass(fold_constants, 1),
     Pass(simplify, 1),
+    Pass(hoist_slices, 2),
     Pass(skip_zeros, 2),
     Pass(widen_halves, 2),
     Pass(use_integers, 2),
