@@ -79,7 +79,7 @@ class _Entry(_Rows):
                     "void",
                     PREFIX + tile.name,
                     ("ptr", self.at("%sums", top * tile.row_bytes)),
-                    *(("i64", x) for x in (height, "%width", resume)),
+                    *(("i64", x) for x in (height, "%width", resume, "%others")),
                     ("ptr", table),
                     *(("i64", x) for x in ("1", rest, "0", "%row_step")),
                     ("ptr", self.at("%panel", done, tile.row_bytes)),

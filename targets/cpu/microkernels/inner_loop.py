@@ -1,12 +1,18 @@
 """The loop of a microkernel, for one height and width of its tile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from itertools import product
 
 from onnxc.ir.printer import short_type
 from onnxc.targets.cpu.microkernels import large_pairs
 from onnxc.targets.cpu.microkernels.tile_routines import Routine
 from onnxc.targets.cpu.microkernels.tiles import Tile
+
+_UNROLLING = 4
+_SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
+_Totals = dict[tuple[int, int], str]  # a variable for each row and vector
 
 
 class Loop(Routine):
@@ -15,8 +21,7 @@ class Loop(Routine):
     def __init__(self, tile: Tile, height: int, vectors: int, declarations: dict[str, None]):
         super().__init__(tile, declarations)
         self._height, self._vectors = height, vectors
-        places = product(range(height), range(vectors))
-        self._totals = {place: self.variable(self.sums, "zeroinitializer") for place in places}
+        self._totals = self._zeros()
         self._offset, self._left = self.cell(), self.cell()
         self._panel = self.variable("ptr", "%panel")
         self._ahead = self.variable("ptr", self.value("inttoptr i64 %ahead to ptr"))
@@ -39,6 +44,10 @@ class Loop(Routine):
             self.store(sums, spill, self.load(sums, total))
         return self.function(f"multiply{self._height}x{self._vectors}")
 
+    def _zeros(self) -> _Totals:
+        places = product(range(self._height), range(self._vectors))
+        return {place: self.variable(self.sums, "zeroinitializer") for place in places}
+
     def _finish(self) -> None:
         """Turn the totals into the sums of each row, if the steps keep them in another form."""
 
@@ -48,6 +57,10 @@ class Loop(Routine):
             self._trip(1, rows)
             return
         self.store("i64", self._left, "%depth")
+        chains = min(_SUMS_IN_FLIGHT // len(self._totals), _UNROLLING)
+        if chains > 1 and self.tile.method == "native":
+            with self.unless(self.compare("ne", "%others", 0)):
+                self._interleaved_trips(chains, rows)
         if self.tile.form == "dense" and self._unrolling() > 1:
             self._trips(self._unrolling(), rows)
         self._trips(1, rows)
@@ -57,27 +70,45 @@ class Loop(Routine):
 
         Masked steps are long already. On Arm, LLVM would load so far ahead that the sums spill.
         """
-        return 1 if self._masks or self.tile.registers.is_arm else 4
+        return 1 if self._masks or self.tile.registers.is_arm else _UNROLLING
 
     def _trips(self, steps: int, rows: Sequence[str]) -> None:
+        with self._each_trip(steps):
+            self._trip(steps, rows)
+
+    def _interleaved_trips(self, count: int, rows: Sequence[str]) -> None:
+        """Steps take turns among several sets of totals, so that none waits for the one before."""
+        chains = [self._totals, *(self._zeros() for _ in range(count - 1))]
+        with self._each_trip(_UNROLLING):
+            for step in range(_UNROLLING):
+                self._step(step, rows, chains[step % count])
+        for place, total in self._totals.items():
+            parts = (self.load(self.sums, chain[place]) for chain in chains)
+            self.store(self.sums, total, reduce(self.plus, parts))
+
+    @contextmanager
+    def _each_trip(self, steps: int) -> Iterator[None]:
         with self.until(lambda: self.compare("slt", self.load("i64", self._left), steps)):
             left = self.load("i64", self._left)
             self.store("i64", self._left, self.value(f"sub i64 {left}, {steps}"))
-            self._trip(steps, rows)
+            yield
 
     def _trip(self, steps: int, rows: Sequence[str]) -> None:
         for step in range(steps):
-            offset, weights = self._next_words(1), self._next_weights(step)
-            if self._masks:
-                weights = large_pairs.without_large_pairs(self, self._masks, weights)
-            for row, start in enumerate(rows):
-                address = self.at(start, offset)
-                if self.tile.is_depthwise:
-                    factors = [self._row_vector(address, column) for column in range(self._vectors)]
-                else:
-                    factors = [self.broadcast_from(address)] * self._vectors
-                for column, (factor, weight) in enumerate(zip(factors, weights)):
-                    self.multiply_add(self._totals[row, column], factor, weight, bool(self._masks))
+            self._step(step, rows, self._totals)
+
+    def _step(self, step: int, rows: Sequence[str], totals: _Totals) -> None:
+        offset, weights = self._next_words(1), self._next_weights(step)
+        if self._masks:
+            weights = large_pairs.without_large_pairs(self, self._masks, weights)
+        for row, start in enumerate(rows):
+            address = self.at(start, offset)
+            if self.tile.is_depthwise:
+                factors = [self._row_vector(address, column) for column in range(self._vectors)]
+            else:
+                factors = [self.broadcast_from(address)] * self._vectors
+            for column, (factor, weight) in enumerate(zip(factors, weights)):
+                self.multiply_add(totals[row, column], factor, weight, bool(self._masks))
 
     def _next_words(self, steps: int) -> str:
         """Return how far into each row the next steps start, and move past them."""

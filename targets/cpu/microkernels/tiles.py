@@ -2,13 +2,15 @@
 
 They are LLVM functions, compiled once and shared by all kernels, which call them as
 
-    multiply_tile(name, (sums, at, height, width, resume),
+    multiply_tile(name, (sums, at, height, width, resume, others),
                   (table, at, taps, depth), (skipped, row_step),
                   (panel, at, panel_step), (ahead, ahead_step))
 
 For each tap the table has the addresses of `TALLEST_TILE` rows. From `skipped` bytes into each,
 `depth` elements multiply as many rows of the panel. Steps are in bytes. If `resume` is set, the
 result is added to the sums that are there. Meanwhile the memory from `ahead` on is prefetched.
+`others` counts the product's rows in other tiles. Equal rows must get equal sums, so only where
+there are none does a low tile add its terms in an order of its own.
 
 A tile that `has_marks` also takes `(marks, at, number)`. Of the tiles that pass over a panel,
 number 0 must come first and be the tallest: it notes there what the others must know of the panel.
@@ -31,8 +33,9 @@ FEWEST_MARKED_ROWS = 3  # for fewer, marking costs more than it saves
 MASK_BYTES, ENTRY_BYTES = 4, 8  # in the marks of `large_pairs`
 MATRIX_SIDE = 16  # an AMX register has this many rows, of this many words
 _PARAMETERS = (
-    "ptr noalias %sums, i64 %height, i64 %width, i64 %resume, ptr %table, i64 %taps, i64 %depth,"
-    " i64 %skipped, i64 %row_step, ptr %panel, i64 %panel_step, i64 %ahead, i64 %ahead_step"
+    "ptr noalias %sums, i64 %height, i64 %width, i64 %resume, i64 %others, ptr %table, i64 %taps,"
+    " i64 %depth, i64 %skipped, i64 %row_step, ptr %panel, i64 %panel_step, i64 %ahead,"
+    " i64 %ahead_step"
 )
 
 # How a tile multiplies a row's word with a vector of its panel.

@@ -239,7 +239,8 @@ class _Writer:
                 "width", dims.minimum(right.columns - panel * tile.width, tile.width)
             )
             start = right.start + panel * (right.size // panels)
-            results = f"({sums}, 0, {size(strip.height)}, {size(width)}, 0)"
+            others = self._rows - strip.height
+            results = f"({sums}, 0, {size(strip.height)}, {size(width)}, 0, {size(others)})"
             rows = f"({table}, 0, 1, {size(left.depth)}), (0, {item})"
             columns = f"({source.buffer(right.buffer)}, {size(start)}, {tile.row_bytes})"
             source.line(f'multiply_tile("{tile.name}", {results}, {rows},')

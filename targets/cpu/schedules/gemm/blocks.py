@@ -8,11 +8,12 @@ from onnxc.ir.values import Value
 
 @dataclass(frozen=True)
 class Block:
-    """`count` rows from `top`. No block has more than `most`."""
+    """`count` of the `total` rows, from `top`. No block has more than `most`."""
 
     top: Size
     count: Size
     most: Size
+    total: Size
 
 
 @dataclass(frozen=True)

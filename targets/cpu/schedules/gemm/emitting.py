@@ -61,7 +61,8 @@ class ProductWriter:
             source.needs.append(plan.variants(self._rows))
             with self._unless_few_rows(self._rows, self._write_directly):
                 top = source.let("top", number * size)
-                block = Block(top, source.let("count", dims.minimum(size, self._rows - top)), size)
+                count = source.let("count", dims.minimum(size, self._rows - top))
+                block = Block(top, count, size, self._rows)
                 if isinstance(product, QuantizedProduct):
                     operands = QuantizedOperands(source, product, size)
                     with self._once("rows", self._with_batch(number, blocks)):
@@ -103,7 +104,7 @@ class ProductWriter:
     def write_block(self, most: Size, rows: Size, key: Size) -> None:
         """Write a product that is one block of `rows`. Blocks of one `key` have equal panels."""
         source, plan, product = self._source, self._plan, self._product
-        block = Block(0, self._rows, most)
+        block = Block(0, self._rows, most, rows)
         # Only the last block may end within a tile, if the others have whole ones.
         is_whole = most % self._height == 0
         source.needs.append(plan.variants(rows if is_whole else self._rows))
@@ -180,7 +181,8 @@ class ProductWriter:
         sums, row = source.scratch("sums", self._dtype, product.width), dims.index("at", self._rows)
         with source.loop(row):
             write_stream(source, product, row, sums)
-            self._finish(TileCall(Block(row, 1, 1), 0, 1, 0, product.depth, 1, width, sums, 0))
+            block = Block(row, 1, 1, self._rows)
+            self._finish(TileCall(block, 0, 1, 0, product.depth, 1, width, sums, 0))
 
     def _write_plainly(self, left: Size, width: Size) -> None:
         product, lane = self._product, dims.index("lane", width)
@@ -358,8 +360,9 @@ class ProductWriter:
         row_step, panel_step = operands.row_step * item, panel_step * operands.panels.dtype.itemsize
         table_at = (call.tile * all_taps + first_tap) * TALLEST_TILE
         ahead = fetch_ahead(source, self._plan, call, operands.panels, start, taps * depth)
+        results = call.at, call.height, call.width, resume, call.block.total - call.height
         groups = [
-            [source.buffer(call.sums), *map(size, (call.at, call.height, call.width, resume))],
+            [source.buffer(call.sums), *map(size, results)],
             [source.buffer(operands.table), *map(size, (table_at, taps, depth))],
             [size(skipped * item), size(row_step)],
             [source.buffer(operands.panels), size(start), size(panel_step)],
