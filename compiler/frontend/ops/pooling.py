@@ -27,6 +27,15 @@ def _tap(x: Tensor, window: Window, i: Shape, k: Shape, padding: float) -> Expr:
     return guard(inside(at, window.source), x[*i[:2], *at], padding)
 
 
+def _pooled(op: str, x: Tensor, window: Window, padding: float) -> Tensor:
+    """A window may be far larger than the image, as a way to pool all of it."""
+
+    def term(i: Shape, k: Shape) -> Expr:
+        return _tap(x, window, i, window.near_source(i[2:], k), padding)
+
+    return reduce(op, x.shape[:2] + window.shape, window.useful, term)
+
+
 @operator("MaxPool", widen=True)
 def max_pool(
     x: Tensor,
@@ -44,7 +53,7 @@ def max_pool(
         x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     )
     shape, least = x.shape[:2] + window.shape, lowest(x.dtype)
-    y = reduce("max", shape, kernel_shape, lambda i, k: _tap(x, window, i, k, least))
+    y = _pooled("max", x, window, least)
     if output_count == 1:
         return [y]
 
@@ -86,11 +95,6 @@ def max_unpool(
     return flat.reshape(shape)
 
 
-def _window_sums(x: Tensor, window: Window) -> Tensor:
-    shape = x.shape[:2] + window.shape
-    return reduce("add", shape, window.kernel, lambda i, k: _tap(x, window, i, k, 0))
-
-
 @operator("AveragePool", widen=True)
 def average_pool(
     x: Tensor,
@@ -126,7 +130,7 @@ def average_pool(
         starts = window.positions(i, (0,) * len(i))
         return scalar(dims.maximum(dims.product(map(taps, range(len(i)), starts)), 1), x.dtype)
 
-    return _window_sums(x, window) / tabulate(window.shape, divisor)
+    return _pooled("add", x, window, 0) / tabulate(window.shape, divisor)
 
 
 def _raised(x: Tensor, p: float) -> Tensor:
@@ -152,7 +156,7 @@ def lp_pool(
     window = sliding_window(
         x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     )
-    return _root(_window_sums(_raised(x, p), window), p)
+    return _root(_pooled("add", _raised(x, p), window, 0), p)
 
 
 @operator("GlobalLpPool", widen=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size
 
+_LONG_KERNEL = 16
+
 
 @dataclass(frozen=True)
 class Window:
@@ -23,6 +25,24 @@ class Window:
         """Return where a tap of the kernel falls in the source. It may be in the padding."""
         axes = zip(output, tap, self.strides, self.dilations, self.before, strict=True)
         return tuple(i * stride + k * dilation - before for i, k, stride, dilation, before in axes)
+
+    def near_source(self, output: Shape, tap: Shape) -> Shape:
+        """Return the tap of the kernel that one of the `useful` ones stands for."""
+        starts = self.positions(output, (0,) * len(tap))
+        axes = zip(tap, starts, self.dilations, self.kernel, self.useful)
+        return tuple(
+            k + dims.clamp(dims.ceil_div(-start, dilation), 0, whole - count)
+            for k, start, dilation, whole, count in axes
+        )
+
+    @property
+    def useful(self) -> Shape:
+        """As many taps as can meet the source at once. A short kernel keeps its fixed length."""
+        axes = zip(self.kernel, self.source, self.dilations)
+        return tuple(
+            dims.minimum(k, dims.ceil_div(size, dilation)) if dims.at_most(_LONG_KERNEL, k) else k
+            for k, size, dilation in axes
+        )
 
     def room(self, axis: int) -> Size:
         """Return by how much the padded source is longer than the kernel's span."""

@@ -2,7 +2,8 @@ import pytest
 
 import onnxc
 
-from support.models import floats
+from support import compiling
+from support.models import floats, parse
 from support.single_node import check, run
 
 WINDOWS = [
@@ -24,6 +25,22 @@ def test_average(window, include):
 def test_max_and_norm(window):
     check("MaxPool", floats(2, 2, 7, 8), outputs=2, **window)
     check("LpPool", floats(2, 2, 7, 8), p=3, **window)
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool", "LpPool"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        "kernel_shape = [1280, 1280], strides = [1280, 1280], ceil_mode = 1",
+        "kernel_shape = [17, 16], strides = [1, 2], pads = [8, 15, 8, 15]",
+        "kernel_shape = [16, 3], dilations = [2, 1], pads = [15, 1, 15, 1]",
+    ],
+    ids=["whole", "padded", "dilated"],
+)
+def test_a_long_window_visits_only_the_image(op, window):
+    model = parse(f"(float[1, 2, h, w] x) => (y) {{ y = {op}<{window}>(x) }}", opset=19)
+    assert "extents=[min(" in "".join(compiling.steps(model))
+    compiling.check(model, *({"x": floats(1, 2, *sides)} for sides in [(7, 6), (41, 19)]))
 
 
 @pytest.mark.parametrize("op", ["GlobalMaxPool", "GlobalLpPool", "GlobalAveragePool"])
