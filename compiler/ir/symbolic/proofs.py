@@ -45,10 +45,13 @@ def differ(left: Size, right: Size) -> bool:
     return bool(step and offset % step) or at_most(left + 1, right) or at_most(right + 1, left)
 
 
-def is_positive(divisor: Size, dividend: Size) -> bool:
+def is_nonzero(divisor: Size, dividend: Size) -> bool:
     """Loops that divide their indices by a size do not run when that size is zero."""
-    low = bounds(divisor)[0]
-    return low > 0 or (low == 0 and any(isinstance(v, Index) for v in variables_of(dividend)))
+    return bounds(divisor)[0] > 0 or any(isinstance(v, Index) for v in variables_of(dividend))
+
+
+def is_positive(divisor: Size, dividend: Size) -> bool:
+    return bounds(divisor)[0] >= 0 and is_nonzero(divisor, dividend)
 
 
 @lru_cache(maxsize=1 << 16)
