@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from onnxc.ir.dtypes import DType
+from onnxc.ir.dtypes import BOOL, DType
 from onnxc.ir.evaluation.scalar_ops import SELECTIONS
 from onnxc.ir.expr import Apply, Const, Expr, Load, apply, const, inside, lookups_in, subexpressions
 from onnxc.ir.graph import Node
@@ -90,6 +91,10 @@ def conjuncts(condition: Expr) -> list[Expr]:
     if isinstance(condition, Apply) and condition.op == "and":
         return [part for operand in condition.operands for part in conjuncts(operand)]
     return [] if isinstance(condition, Const) and condition.value else [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__and__, dict.fromkeys(conditions), const(True, BOOL))
 
 
 def is_weight(expr: Expr) -> bool:

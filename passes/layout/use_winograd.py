@@ -17,10 +17,10 @@ from onnxc.ir.arithmetic import fma, larger, smaller
 from onnxc.ir.constants import Derived
 from onnxc.ir.dtypes import FLOAT32, INT32, INT64, Array, highest
 from onnxc.ir.evaluation.deferred import DeferredMap
-from onnxc.ir.expr import Expr, Load, Rewriter, binding, guard, inside, scalar
+from onnxc.ir.expr import Expr, Load, Rewriter, binding, guard, inside, load, scalar, subexpressions
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import PaddedLoad, as_padded_load, conjuncts, is_weight
+from onnxc.ir.patterns import PaddedLoad, all_of, as_padded_load, conjuncts, is_weight
 from onnxc.ir.primitives import Bind, Contract
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Shape, Size, typical
@@ -127,7 +127,10 @@ class _Axis:
 
 @dataclass(frozen=True)
 class _Convolution:
-    """A 3x3 convolution of stride 1 and one group, with its channels last."""
+    """A 3x3 convolution of stride 1 and one group, with its channels last.
+
+    The image that it slides over may be a view of its input, such as an enlarged or a mirrored one.
+    """
 
     input: PaddedLoad
     weights: Expr
@@ -148,7 +151,8 @@ class _Convolution:
         read = place.shape(access.indices)
         cropped = [axis for axis in (self.y, self.x) if not _reaches_end(self, axis)]
         is_wanted = inside([at[axis.loop] for axis in cropped], [axis.reach for axis in cropped])
-        return inside(read, access.source.shape) & is_wanted, Tensor(access.source)[read]
+        tests = inside(read, access.source.shape), *map(place, self.input.conditions), is_wanted
+        return all_of(part for test in tests for part in conjuncts(test)), load(access.source, read)
 
 
 def use_winograd(graph: Graph, machine: Machine) -> Graph:
@@ -175,28 +179,30 @@ def _as_convolution(node: Node) -> _Convolution | None:
     if padded is None or len(axes) < 3 or not (isinstance(op.right, Load) and is_weight(op.right)):
         return None
     *outer, y, x, feature = axes
-    steps, access = dims.indices(op.extents, "k"), padded.access
+    steps = dims.indices(op.extents, "k")
     channels, features = op.extents[-1], feature.extent
     if not (isinstance(channels, int) and isinstance(features, int)):
         return None
     if feature in op.left.variables or op.right.variables & {*outer, y, x}:
         return None
-    if set(padded.conditions) != set(conjuncts(inside(access.indices, access.source.shape))):
-        return None
-    down, along = (_as_axis(access, *pair) for pair in zip((y, x), loop_variables(steps[:2])))
+    down, along = (_as_axis(padded, *pair) for pair in zip((y, x), loop_variables(steps[:2])))
     if down is None or along is None:
         return None
     return _Convolution(padded, op.right, outer, down, along, feature, steps, channels, features)
 
 
-def _as_axis(access: Load, loop: Index, tap: Index) -> _Axis | None:
+def _as_axis(padded: PaddedLoad, loop: Index, tap: Index) -> _Axis | None:
     """The next tap must read what this one reads for some later output."""
-    own, taps = ([stride_along(index, v) for index in access.indices] for v in (loop, tap))
-    for stride, distance in zip(own, taps):
-        if isinstance(stride, int) and isinstance(distance, int) and stride * distance > 0:
-            dilation = distance // stride
-            is_even = all(a is not None and b == a * dilation for a, b in zip(own, taps))
-            return _Axis(loop, dilation) if is_even else None
+    parts = padded.access, *padded.conditions
+    sizes = [size for part in subexpressions(*parts) for size in part.sizes]
+    for size in *sizes, *(x for atom in dims.nested_atoms(*sizes) for x in atom.arguments):
+        stride, distance = stride_along(size, loop), stride_along(size, tap)
+        if not (isinstance(stride, int) and isinstance(distance, int)):
+            continue
+        if stride and distance // stride > 0:
+            axis = _Axis(loop, distance // stride)
+            by_pixel = Rewriter({loop: dims.index("pixel", axis.reach) - tap.dim * axis.dilation})
+            return None if any(tap in by_pixel(part).variables for part in parts) else axis
     return None
 
 
@@ -319,7 +325,7 @@ def _direct(convolution: _Convolution, count: Size) -> Tensor:
     """Return `count` copies of the plain convolution. None cost neither time nor memory."""
     axes = *convolution.outer, convolution.y.loop, convolution.x.loop, convolution.feature
     padded = convolution.input
-    left = guard(inside(padded.access.indices, padded.access.source.shape), padded.access, 0)
+    left = guard(all_of(padded.conditions), padded.access, 0)
     return contract(
         [count, *(axis.extent for axis in axes)],
         [3, 3, convolution.channels],

@@ -9,7 +9,6 @@ instructions take unsigned times signed bytes, so codes are shifted to those typ
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 from onnxc.ir.codes import (
     BYTES,
@@ -25,7 +24,7 @@ from onnxc.ir.evaluation.deferred import computed
 from onnxc.ir.expr import Expr, Load, Rewriter, const, guard, load, lookups_in, subexpressions
 from onnxc.ir.graph import Graph, Node, Op
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import is_weight
+from onnxc.ir.patterns import all_of, is_weight
 from onnxc.ir.primitives import Contract, Map
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape
@@ -161,5 +160,5 @@ def _operand(side: Decoding, dtype: DType) -> tuple[Expr, Expr]:
         code, zero = _shifted(code, dtype), zero + (HALF_RANGE if dtype == UINT8 else -HALF_RANGE)
     zero = tabulated(zero)
     if side.conditions:
-        code = guard(reduce(Expr.__and__, side.conditions), code, zero.cast(dtype))
+        code = guard(all_of(side.conditions), code, zero.cast(dtype))
     return code.cast(INT32), zero

@@ -59,6 +59,30 @@ def test_dilated_tiles_interleave():
     check(model, *({"x": x} for x in images))
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        "image = Resize(x, , twice) y = Conv<pads=[1, 1, 1, 1]>(image, k)",
+        'image = Pad<mode="reflect">(x, pads) y = Conv(image, k)',
+        """big = Resize(x, , twice) image = Pad<mode="edge">(big, pads)
+           y = Conv<dilations=[2, 1]>(image, k)""",
+    ],
+    ids=["enlarged", "mirrored", "both"],
+)
+def test_the_image_may_be_a_view(view):
+    model = parse(
+        f"(float[n, 64, 27, 29] given) => (y) {{ x = Conv(given, mix) {view} }}",
+        mix=weights(64, 64, 1, 1),
+        k=weights(64, 64, 3, 3),
+        twice=np.float32([1, 1, 2, 2]),
+        pads=[0, 0, 1, 2, 0, 0, 2, 1],
+    )
+    assert "6, 6, 64] = contract" in "".join(steps(model))
+    spoiled = floats(1, 64, 27, 29)
+    spoiled[0, 3, 26, 1] = np.nan
+    check(model, {"given": floats(2, 64, 27, 29)}, {"given": spoiled})
+
+
 @pytest.fixture(scope="module")
 def convolution():
     text = """(float[n, 64, h, w] x) => (y) {

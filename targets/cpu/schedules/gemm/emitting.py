@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from onnxc.codegen.kernels.expressions import Emitter, Lanes
 from onnxc.codegen.kernels.nests import Nest, Store, extent_of
@@ -13,7 +12,7 @@ from onnxc.codegen.kernels.source import Source
 from onnxc.ir.dtypes import INT32, INT64, UINT8
 from onnxc.ir.expr import Expr, Rewriter, const, load, scalar, subexpressions
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import PaddedLoad, as_filled_load
+from onnxc.ir.patterns import PaddedLoad, all_of, as_filled_load
 from onnxc.ir.primitives import accumulator
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Size
@@ -256,7 +255,7 @@ class ProductWriter:
             [offsets] = emitter.values([scalar(Rewriter(dict.fromkeys(along, 0)).size(offset))])
             starts = f"address({source.buffer(padded.access.source)}, {offsets})"
             if padding:
-                [inside] = emitter.values([reduce(Expr.__and__, padded.conditions)])
+                [inside] = emitter.values([all_of(padded.conditions)])
                 starts = f"where({inside}, {starts}, i64(address({source.buffer(padding)}, 0)))"
             tap_number = ravel(
                 tuple(k.dim for k in self._taps), tuple(k.extent for k in self._taps)
