@@ -8,10 +8,9 @@ from itertools import product
 from onnxc.ir.printer import short_type
 from onnxc.targets.cpu.microkernels import large_pairs
 from onnxc.targets.cpu.microkernels.tile_routines import Routine
-from onnxc.targets.cpu.microkernels.tiles import Tile
+from onnxc.targets.cpu.microkernels.tiles import SUMS_IN_FLIGHT, Tile
 
 _UNROLLING = 4
-_SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
 _Totals = dict[tuple[int, int], str]  # a variable for each row and vector
 
 
@@ -57,7 +56,7 @@ class Loop(Routine):
             self._trip(1, rows)
             return
         self.store("i64", self._left, "%depth")
-        chains = min(_SUMS_IN_FLIGHT // len(self._totals), _UNROLLING)
+        chains = min(SUMS_IN_FLIGHT // len(self._totals), _UNROLLING)
         if chains > 1 and self.tile.method == "native":
             with self.unless(self.compare("ne", "%others", 0)):
                 self._interleaved_trips(chains, rows)

@@ -28,6 +28,7 @@ from onnxc.ir.symbolic.dims import Size
 
 PREFIX = "onnxc_tile_"
 TALLEST_TILE = 8  # each row of a tile keeps a pointer in a general register
+SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
 FEWEST_AMX_ROWS = 3
 FEWEST_MARKED_ROWS = 3  # for fewer, marking costs more than it saves
 MASK_BYTES, ENTRY_BYTES = 4, 8  # in the marks of `large_pairs`

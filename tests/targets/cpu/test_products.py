@@ -16,6 +16,17 @@ def test_packed_weights_at_every_height(depth, columns, arch):
     check(model, *({"x": floats(rows, depth)} for rows in (*range(18), 450)), arch=arch, threads=2)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("rows", [2, 7, 8, 15, 20, "n"])
+def test_equal_rows_get_equal_sums_in_tiles_of_any_height(rows, arch):
+    text = f"(float[{rows}, 900] x) => (float[] y) {{ y = MatMul(x, w) }}"
+    model, row = parse(text, w=floats(900, 330)), floats(1, 900)
+    feeds = [{"x": row.repeat(n, 0)} for n in (range(1, 21) if rows == "n" else [rows])]
+    compiled = check(model, {"x": floats(*feeds[-1]["x"].shape)}, arch=arch, threads=2)
+    for feed in feeds:
+        assert len(np.unique(compiled(feed["x"]), axis=0)) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("double", np.float64), ("int32", np.int32), ("int64", np.int64)]
 )

@@ -18,11 +18,15 @@ class Block:
 
 @dataclass(frozen=True)
 class TileCall:
-    """One tile's pass over `length` of the outermost step, from `start`. Its sums begin `at`."""
+    """One tile's pass over `length` of the outermost step, from `start`.
+
+    Its rows begin at `top` within the block, and its sums begin `at`.
+    """
 
     block: Block
     tile: Size
     tiles: Size
+    top: Size
     start: Size
     length: Size
     height: Size

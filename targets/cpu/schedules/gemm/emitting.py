@@ -181,7 +181,7 @@ class ProductWriter:
         with source.loop(row):
             write_stream(source, product, row, sums)
             block = Block(row, 1, 1, self._rows)
-            self._finish(TileCall(block, 0, 1, 0, product.depth, 1, width, sums, 0))
+            self._finish(TileCall(block, 0, 1, 0, 0, product.depth, 1, width, sums, 0))
 
     def _write_plainly(self, left: Size, width: Size) -> None:
         product, lane = self._product, dims.index("lane", width)
@@ -226,7 +226,7 @@ class ProductWriter:
         source, product = self._source, self._product
         tile = dims.index("tile", dims.ceil_div(block.count, self._height))
         slot = Index("slot", TALLEST_TILE)
-        row = tile * self._height + slot.dim
+        row = self._plan.tile_rows(tile, block)[0] + slot.dim
         if self._plan.rows:
             first = product.at_member(product.row_operand, 0)
             first_group = dict.fromkeys(product.batch if self._plan.group_stride else (), 0)
@@ -312,11 +312,12 @@ class ProductWriter:
             if length * parts != extent:
                 length = source.let("length", dims.minimum(length, extent - start))
             with source.loop(tile):
-                rows = source.let("height", dims.minimum(height, block.count - tile * height))
+                top, rows = self._plan.tile_rows(tile, block)
+                rows = source.let("height", rows)
                 at = 0 if parts == 1 else tile * height * product.width
                 with self._each_panel():
                     width = self._width()
-                    call = TileCall(block, tile, tiles, start, length, rows, width, sums, at)
+                    call = TileCall(block, tile, tiles, top, start, length, rows, width, sums, at)
                     self._multiply(call, operands, resume=part)
                     is_last = f"if {source.size(part)} == {parts - 1}"
                     with source.block(is_last) if parts > 1 else source.scope():
@@ -331,8 +332,9 @@ class ProductWriter:
         tiles = source.let("tiles", dims.ceil_div(block.count, height))
         tile = dims.index("tile", tiles)
         with source.loop(tile):
-            rows = source.let("height", dims.minimum(height, block.count - tile * height))
-            call = TileCall(block, tile, tiles, 0, product.depth, rows, width, sums, 0)
+            top, rows = self._plan.tile_rows(tile, block)
+            rows = source.let("height", rows)
+            call = TileCall(block, tile, tiles, top, 0, product.depth, rows, width, sums, 0)
             operands.multiply(call)
             self._finish(call)
 
@@ -379,7 +381,7 @@ class ProductWriter:
         """Apply the epilogue to the tile's sums."""
         product = self._product
         row, lane = dims.index("row", call.height), dims.index("lane", call.width)
-        place = product.at_row(call.block.top + call.tile * self._height + row)
+        place = product.at_row(call.block.top + call.top + row)
         place[product.column] = product.panel * product.width + lane
         total = load(call.sums, [call.at + row * product.width + lane])
         self._source.comment("epilogue")

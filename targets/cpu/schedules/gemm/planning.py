@@ -14,14 +14,16 @@ from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Size
 from onnxc.ir.symbolic.indexing import stride_along
 from onnxc.targets.cpu.machine import Cpu, prefers_dots
-from onnxc.targets.cpu.microkernels.tiles import MATRIX_SIDE, Tile, Variants
+from onnxc.targets.cpu.microkernels.tiles import MATRIX_SIDE, SUMS_IN_FLIGHT, Tile, Variants
 from onnxc.targets.cpu.schedules.gemm import operands
+from onnxc.targets.cpu.schedules.gemm.blocks import Block
 from onnxc.targets.cpu.schedules.gemm.matching import Product, as_product
 from onnxc.targets.cpu.schedules.gemm.quantized import QuantizedProduct, as_quantized_product
 
 _FEW_ROWS = 16  # up to this many, panels are read where they lie, however far apart their rows are
 _MOST_STREAMED_ROWS = 3
 _BAND_BYTES = 16 << 10  # half of a first-level cache
+_DEEP = 256  # steps, beside which a tile's index arithmetic costs nothing
 _MOST_PARTS = 256  # their sums are added one after another
 _TASKS_PER_THREAD = 4
 
@@ -37,6 +39,7 @@ class Plan:
     If all the panels together do, they are `resident`. A task has at most `block` rows,
     and each tile of them passes over a `band` of panels. If the batch is the groups of a
     convolution, these lie `group_stride` apart in each row, and share one table of addresses.
+    A block's last tile takes rows from the one before, until it has the `least_height`.
     """
 
     product: Product
@@ -51,6 +54,7 @@ class Plan:
     block: int
     band: int = 1
     group_stride: int = 0
+    least_height: int = 1
 
     @property
     def bands(self) -> Size:
@@ -68,7 +72,20 @@ class Plan:
         """Return the shapes of tile that can occur, where blocks cut `rows` at whole tiles."""
         tile, columns = self.tile, self.product.column.extent
         widths = (-(-count // tile.lanes) for count in _pieces(columns, tile.width))
-        return Variants(tile, frozenset(_pieces(rows, tile.height)), frozenset(widths))
+        heights = _pieces(rows, tile.height)
+        if len(heights) > 1 and (lent := self.least_height - min(heights)) > 0:
+            heights |= {self.least_height, tile.height - lent}
+        return Variants(tile, frozenset(heights), frozenset(widths))
+
+    def tile_rows(self, number: Size, block: Block) -> tuple[Size, Size]:
+        """Return a tile's first row within its block, and its height."""
+        height, count = self.tile.height, block.count
+        first, stop = number * height, number * height + height
+        if self.least_height == 1:
+            return first, dims.minimum(height, count - first)
+        last = dims.maximum(count - self.least_height, 0)
+        stop = dims.choose(dims.is_less(stop, count), dims.minimum(stop, last), count)
+        return dims.minimum(first, last), stop - dims.minimum(first, last)
 
     def __str__(self) -> str:
         product = self.product
@@ -127,6 +144,7 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
         _tallest_block(tile, row_bytes, resident, cpu),
         _band(product, row_bytes) if parts == 1 and (tile.is_depthwise or is_copied) else 1,
         operands.group_stride(product, rows) if rows and has_small_groups else 0,
+        1 if resident else _least_height(product),
     )
 
 
@@ -201,6 +219,15 @@ def _band(product: Product, column_bytes: int) -> int:
     if not isinstance(panels, int):
         return most
     return -(-panels // -(-panels // most))
+
+
+def _least_height(product: Product) -> int:
+    """A tile with few sums waits for each step's results, and takes as long as a taller one."""
+    tile = product.tile
+    if tile.method != "native" or tile.form != "dense" or dims.typical(product.depth) < _DEEP:
+        return 1
+    least = min(-(-SUMS_IN_FLIGHT // tile.vectors), tile.height - 2)
+    return least if min(_pieces(extent_of(product.rows), tile.height)) < least else 1
 
 
 def _tallest_block(tile: Tile, row_bytes: int, resident: bool, cpu: Cpu) -> int:
