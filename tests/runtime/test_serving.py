@@ -113,6 +113,19 @@ def test_large_outputs_are_recycled_only_once_dropped(folder):
     assert faults < 1000 and growth < 10 * MEGABYTE
 
 
+@needs_proc
+def test_large_outputs_are_recycled_when_their_size_varies(folder):
+    script = """
+        import resource
+        model, faults = onnxc.load("wide", threads=1), []
+        for size in [9_000_000, 18_000_000, 12_000_000] * 3:
+            assert model([size], 2).min() == 2
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(faults[-1] - faults[2])
+    """
+    assert int(processes.run(script, folder)) < 1000
+
+
 @needs_memory_limits
 def test_running_out_of_memory(folder):
     script = """

@@ -5,8 +5,9 @@
 ; and is emptied when the call ends. If such requests go on, they are no longer outliers.
 ;
 ; The large block of a dropped output becomes a spare. `free` would return it to the system, and
-; every call would fault its pages in anew. Spares last until a large request finds none that fits,
-; or until any model trims its slots.
+; every call would fault its pages in anew. A spare fits requests down to a quarter of its size,
+; since batches vary. Spares last until a large request finds none that fits, or until any model
+; trims its slots.
 
 %Slot = type { ptr, ptr, i64, i64 } ; block, its aligned start, capacity, most bytes asked of late
 %Header = type { i64, i64 } ; a block's size, or 0 if it must not be kept; the era that it is from
@@ -166,8 +167,8 @@ look:
 judge:
   %size = load i64, ptr %spare
   %excess = sub i64 %size, %bytes ; which wraps if the spare is too small
-  %quarter = lshr i64 %bytes, 2
-  %fits = icmp ule i64 %excess, %quarter
+  %slack = mul i64 %bytes, 3
+  %fits = icmp ule i64 %excess, %slack
   br i1 %fits, label %date, label %put_back
 put_back:
   %other = atomicrmw xchg ptr %spare.at, ptr %spare acq_rel
