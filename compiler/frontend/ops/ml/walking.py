@@ -1,4 +1,4 @@
-"""Find the leaves that rows reach by walking down the trees, without branches.
+"""Find the leaves that rows reach by walking down the trees, with hardly any branches.
 
 Every node becomes one test, `column <= threshold`, which NaN fails. The columns are the features,
 then one for each set that a node tests for, then the negations of all those where needed. A node's
@@ -21,6 +21,7 @@ from onnxc.ir.tracing.tensor import Formula, Tensor, constant, reduce, tabulate
 # A processor overlaps the walks of several trees, if each is a short chain of loads.
 _FEWEST_LEVELS, _MOST_LEVELS = 2, 12
 _USUAL_STAGES = 16
+_LOPSIDED_DEPTH = 16  # few walks go on past it, so a branch that skips the others is predictable
 
 
 def walked(forest: Forest, x: Tensor, depths: Array, owners: Array, groups: int) -> Reached:
@@ -59,7 +60,8 @@ class _Walker:
         roots = Formula(self.shape, lambda i: scalar(self._first_root + i[1] * width + i[2]))
         stages: list[Tensor] = [roots.cast(self._links.dtype)]
         for done in range(0, depth, levels):
-            descend = partial(self._descend, stages[-1], min(levels, depth - done))
+            step = self._descend_unless_done if done >= _LOPSIDED_DEPTH else self._descend
+            descend = partial(step, stages[-1], min(levels, depth - done))
             stages.append(tabulate([rows, groups, int(np.sum(depths > done))], descend))
         last = {stage.shape[2]: stage for stage in stages}
 
@@ -70,6 +72,10 @@ class _Walker:
             return lookup(result, self._links.size)
 
         return slot
+
+    def _descend_unless_done(self, slots: Tensor, levels: int, i: Shape) -> Expr:
+        first_child = self._links[lookup(slots[i], self._links.size)] >> self._column_bits
+        return guard(first_child.differs(slots[i]), self._descend(slots, levels, i), slots[i])
 
     def _descend(self, slots: Tensor, levels: int, i: Shape) -> Expr:
         slot = slots[i]
