@@ -14,7 +14,7 @@ def draw(models: Mapping[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnxc"})
-    order = sorted(models, key=lambda name: -speed_up(models[name]))
+    order = sorted((x for x in models if speed_up(models[x])), key=lambda x: -speed_up(models[x]))
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.38 * len(order)), layout="constrained")
     for shift, (peer, title) in zip((-0.2, 0.2), PEERS.items()):
         found = {row + shift: speed_up(models[name], [peer]) for row, name in enumerate(order)}

@@ -79,5 +79,8 @@ def test_the_docs_show_only_the_given_results(tmp_path, monkeypatch):
     text = written({"models": {"toy": {"1": run, "2": run}, "tree": {"1": alone, "2": alone}}})
     assert "| toy | 1 / 2 / 30 | 1 / 2 / 30 | 4.00 |\n| tree | 1 / 2 / - |" in text
     assert "| The faster one | 2 | 4.12 | 4.00 (toy) |" in text and "Abacus" in text
+    lone = {"onnxc": run["onnxc"]}
+    unrivalled = written({"models": {"odd": {"1": lone, "2": lone}}})
+    assert "| odd | 1 / - / - | 1 / - / - | - |" in unrivalled
     assert 0 < text.count(pages.NOT_MEASURED) < blank.count(pages.NOT_MEASURED)
     assert written({}) == blank and not (tmp_path / "docs" / "speed.svg").exists()

@@ -48,7 +48,8 @@ def _race(bench: Workbench, name: str, threads: int, expected: list[Any]) -> Fig
                     raise EngineError(f"the outputs of {kind} are off by {error:.2g}")
                 engines[kind] = engine
             except EngineError:
-                if kind != "openvino":  # it lacks the operators of some models
+                # OpenVINO lacks some operators. Without VNNI, both peers' bytes can saturate.
+                if kind == "onnxc":
                     raise
         turns = [
             [engine.ask("latencies", TURN_SECONDS) for engine in engines.values()]
