@@ -15,12 +15,12 @@ import numpy as np
 
 from onnxc.ir.arithmetic import fma, larger, smaller
 from onnxc.ir.constants import Derived
-from onnxc.ir.dtypes import FLOAT32, INT32, INT64, Array, highest
+from onnxc.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, Array, highest
 from onnxc.ir.evaluation.deferred import DeferredMap
 from onnxc.ir.expr import Expr, Load, Rewriter, binding, guard, inside, load, scalar, subexpressions
 from onnxc.ir.graph import Graph, Node
 from onnxc.ir.machine import Machine
-from onnxc.ir.patterns import PaddedLoad, all_of, as_padded_load, conjuncts, is_weight
+from onnxc.ir.patterns import PaddedLoad, all_of, as_padded_load, conjuncts, is_weight, stored_as
 from onnxc.ir.primitives import Bind, Contract
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Shape, Size, typical
@@ -176,7 +176,8 @@ def _as_convolution(node: Node) -> _Convolution | None:
     if not isinstance(op, Contract) or op.extents[:-1] != (3, 3) or op.left.dtype != FLOAT32:
         return None
     padded, axes = as_padded_load(op.left), loop_variables(dims.indices(node.output.shape))
-    if padded is None or len(axes) < 3 or not (isinstance(op.right, Load) and is_weight(op.right)):
+    stored = op.right if (halves := stored_as(op.right, FLOAT16)) is None else halves
+    if padded is None or len(axes) < 3 or not (isinstance(stored, Load) and is_weight(stored)):
         return None
     *outer, y, x, feature = axes
     steps = dims.indices(op.extents, "k")

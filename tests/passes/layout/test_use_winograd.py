@@ -83,6 +83,13 @@ def test_the_image_may_be_a_view(view):
     check(model, {"given": floats(2, 64, 27, 29)}, {"given": spoiled})
 
 
+def test_float16():
+    text = "(float16[1, 64, 40, 40] x) => (y) { z = Relu(x) y = Conv<pads=[1, 1, 1, 1]>(z, k) }"
+    model = parse(text, k=weights(64, 64, 3, 3).astype(np.float16))
+    assert "6, 6, 64] = contract" in "".join(steps(model))
+    check(model, {"x": floats(1, 64, 40, 40).astype(np.float16)}, tolerance=1e-3)
+
+
 @pytest.fixture(scope="module")
 def convolution():
     text = """(float[n, 64, h, w] x) => (y) {
