@@ -30,6 +30,7 @@ from onnxc.passes.portable.fold_shapes import fold_shapes
 from onnxc.passes.portable.merge_moves import merge_moves
 from onnxc.passes.precision.fold_scales import fold_scales
 from onnxc.passes.precision.reduce_precision import Precision, reduce_precision
+from onnxc.passes.precision.tabulate_bytes import tabulate_bytes
 from onnxc.passes.precision.use_integers import use_integers
 from onnxc.passes.precision.widen_halves import widen_halves
 from onnxc.passes.simplification.fold_constants import fold_constants
@@ -94,6 +95,7 @@ PASSES = (
     Pass(use_winograd, 3),
     Pass(pack_weights, 3),
     Pass(halve_weights, 3),
+    Pass(tabulate_bytes, 3),
     Pass(fold_scales, 3),
     Pass(use_reciprocals, 3),
     Pass(fuse_epilogues, 2),
