@@ -29,6 +29,9 @@ def folder(tmp_path_factory):
         "counter": networks.counter(),
         "large": parse(large + " y = ReduceMax<keepdims=0>(all) }", w=np.float32([0]), axis=0),
         "wide": parse("(int64[1] n, float x) => (float[m] y) { y = Expand(x, n) }"),
+        "pair": parse(
+            "(int64[1] n, int64[1] m, float x) => (y, z) { y = Expand(x, n) z = Expand(x, m) }"
+        ),
         "heavy": parse(
             "(float[n, 999] x) => (float[n, 999] y) { y = MatMul(x, w) }", w=floats(999, 999)
         ),
@@ -124,6 +127,16 @@ def test_large_outputs_are_recycled_when_their_size_varies(folder):
         print(faults[-1] - faults[2])
     """
     assert int(processes.run(script, folder)) < 1000
+
+
+@needs_proc
+def test_an_output_that_is_kept_does_not_take_a_larger_ones_memory(folder):
+    script = """
+        model, before = onnxc.load("pair", threads=1), resident_bytes()
+        kept = [model([1_250_000], [3_750_000], 1)[0] for _ in range(20)]
+        print(resident_bytes() - before)
+    """
+    assert int(processes.run(script, folder)) < 200 * MEGABYTE
 
 
 @needs_memory_limits

@@ -5,12 +5,12 @@
 ; and is emptied when the call ends. If such requests go on, they are no longer outliers.
 ;
 ; The large block of a dropped output becomes a spare. `free` would return it to the system, and
-; every call would fault its pages in anew. A spare fits requests down to a quarter of its size,
-; since batches vary. Spares last until a large request finds none that fits, or until any model
-; trims its slots.
+; every call would fault its pages in anew. Since batches vary, its own slot takes a spare back for
+; as little as a quarter of its size. Another output must nearly fill it, as that one may be kept.
+; Spares last until a large request finds none that fits, or until any model trims its slots.
 
 %Slot = type { ptr, ptr, i64, i64 } ; block, its aligned start, capacity, most bytes asked of late
-%Header = type { i64, i64 } ; a block's size, or 0 if it must not be kept; the era that it is from
+%Header = type { i64, i64, i64 } ; a block's size, or 0 if it must not be kept; its era; its slot
 
 @spares = internal global [32 x ptr] zeroinitializer
 @era = internal global i64 0
@@ -43,8 +43,8 @@ measure: ; sizes saturate, so one this large stands for an overflow
 allocate: ; a slot that keeps its contents doubles, so that appending to it stays linear
   %generous = add i64 %bytes, %kept
   %room = add i64 %generous, 1
-  %padded = add i64 %generous, 80
-  %block = call ptr @obtain_block(i64 %padded)
+  %padded = add i64 %generous, 88
+  %block = call ptr @obtain_block(i64 %padded, i64 %number)
   %is_null = icmp eq ptr %block, null
   br i1 %is_null, label %refuse, label %move
 move:
@@ -150,7 +150,7 @@ done:
 }
 
 ; Return a block that starts with a header, which counts among the bytes, or else null.
-define internal ptr @obtain_block(i64 %bytes) {
+define internal ptr @obtain_block(i64 %bytes, i64 %slot) {
 entry:
   %is_large = icmp uge i64 %bytes, 4194304
   br i1 %is_large, label %test, label %allocate
@@ -167,7 +167,12 @@ look:
 judge:
   %size = load i64, ptr %spare
   %excess = sub i64 %size, %bytes ; which wraps if the spare is too small
-  %slack = mul i64 %bytes, 3
+  %owner.at = getelementptr %Header, ptr %spare, i64 0, i32 2
+  %owner = load i64, ptr %owner.at
+  %is_own = icmp eq i64 %owner, %slot
+  %thrice = mul i64 %bytes, 3
+  %quarter = lshr i64 %bytes, 2
+  %slack = select i1 %is_own, i64 %thrice, i64 %quarter
   %fits = icmp ule i64 %excess, %slack
   br i1 %fits, label %date, label %put_back
 put_back:
@@ -190,6 +195,8 @@ date:
   %era = load atomic i64, ptr @era monotonic, align 8
   %era.at = getelementptr %Header, ptr %block, i64 0, i32 1
   store i64 %era, ptr %era.at
+  %slot.at = getelementptr %Header, ptr %block, i64 0, i32 2
+  store i64 %slot, ptr %slot.at
   ret ptr %block
 refuse:
   ret ptr null
