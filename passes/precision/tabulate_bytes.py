@@ -32,6 +32,7 @@ def tabulate_bytes(graph: Graph, machine: Machine) -> Graph:
 def _with_tables(root: Expr) -> Expr:
     parts = subexpressions(root)
     slow = _slow_functions(parts)
+    # Only the outermost get tables. Unlike `operands`, `parts` include computed indices.
     needed = {root, *(x for part in parts if part not in slow for x in part.parts)}
     entry = scalar(dims.indices([_ENTRIES])[0])
     lookups: dict[Expr, Expr] = {}

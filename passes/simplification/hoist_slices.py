@@ -1,3 +1,9 @@
+"""Move slices up through the nodes before them, which then compute only the part that is read.
+
+Going back from the outputs, a node is cropped along each axis where one window holds the indices of
+all its readers. A window always lies inside its axis, so a cropped node loads nothing new.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -11,8 +17,10 @@ from onnxc.ir.primitives import Contract, Map, Reduce
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Index, Shape, Size, Symbol, typical
 from onnxc.ir.symbolic.indexing import stride_along
-from onnxc.ir.symbolic.polynomial import as_atom, variables_of
+from onnxc.ir.symbolic.polynomial import Atom, as_atom, variables_of
 from onnxc.ir.values import Value
+
+_MOST_KEPT = 0.75  # of an axis, for a crop to be worth a kernel of its own
 
 
 def hoist_slices(graph: Graph, machine: Machine) -> Graph:
@@ -41,6 +49,22 @@ def hoist_slices(graph: Graph, machine: Machine) -> Graph:
 
 
 @dataclass(frozen=True)
+class _FixedLookup:
+    """An index that needs no data, but is checked since its axis may be too short."""
+
+    check: Lookup
+    position: Size
+
+    @staticmethod
+    def of(index: Size) -> _FixedLookup | None:
+        atom = as_atom(index)
+        if not isinstance(atom, Lookup) or (position := as_size(atom.position)) is None:
+            return None
+        is_fixed = all(isinstance(v, Symbol) for v in variables_of(position))
+        return _FixedLookup(atom, position) if is_fixed else None
+
+
+@dataclass(frozen=True)
 class _Window:
     """`count` indices from `start`, in every run of `period` along an axis."""
 
@@ -57,8 +81,8 @@ class _Window:
     @staticmethod
     def walked_by(index: Size, extent: Size) -> _Window | None:
         """Return the window of an index that is fixed, or moves in even steps."""
-        if fixed := _fixed_lookup(index):
-            return _Window.within(fixed[1], 1, extent)
+        if fixed := _FixedLookup.of(index):
+            return _Window.within(fixed.position, 1, extent)
         loops = [v for v in variables_of(index) if not isinstance(v, Symbol)]
         if not loops:
             return _Window.within(index, 1, extent)
@@ -72,16 +96,17 @@ class _Window:
 
     @property
     def saves_work(self) -> bool:
-        return 0 < 4 * typical(self.count) <= 3 * typical(self.period)
+        return 0 < typical(self.count) <= _MOST_KEPT * typical(self.period)
 
     def holds(self, index: Size) -> bool:
-        if fixed := _fixed_lookup(index):
-            return self == _Window.walked_by(index, fixed[0].extent)
+        """An index outside the axis has a guard, and stays outside the cropped one."""
+        if fixed := _FixedLookup.of(index):
+            return self == _Window.walked_by(index, fixed.check.extent)
         return dims.in_range((index - self.start) % self.period, self.count)
 
     def inward(self, index: Size) -> Size:
-        if fixed := _fixed_lookup(index):  # it fails in the window if it did in the whole axis
-            return lookup(scalar(fixed[1] - self.start), self.count, fixed[0].blame)
+        if fixed := _FixedLookup.of(index):  # it fails in the window if it did in the whole axis
+            return lookup(scalar(fixed.position - self.start), self.count, fixed.check.blame)
         shifted = index - self.start
         return shifted // self.period * self.count + shifted % self.period
 
@@ -116,7 +141,7 @@ class _Crop:
 def _possible_crops(graph: Graph) -> dict[Node, _Crop]:
     """Readers come first, since one that is cropped reads less."""
     crops: dict[Node, _Crop] = {}
-    returned = set(graph.outputs)
+    returned, constants = set(graph.outputs), _constant_values(graph)
     for node in reversed(graph.nodes):
         readers = [reader for value in node.outputs for reader in graph.readers(value)]
         if not all(isinstance(x.op, Map | Reduce | Contract) for x in (node, *readers)):
@@ -128,11 +153,12 @@ def _possible_crops(graph: Graph) -> dict[Node, _Crop]:
             if access.source in node.outputs
         ]
         known = [window for r in readers if r in crops for window in crops[r].windows.values()]
-        whole = node.outputs[0].shape
+        whole, uncut = node.outputs[0].shape, _weight_loops(node, constants)
         windows = {
             axis: window
             for axis, (extent, indices) in enumerate(zip(whole, zip(*places)))
             if (window := _window_of(indices, extent, known))
+            if as_atom(dims.indices(whole)[axis]) not in uncut
         }
         if windows and returned.isdisjoint(node.outputs):
             crops[node] = _Crop(whole, windows)
@@ -149,8 +175,15 @@ def _window_of(indices: Sequence[Size], extent: Size, known: Sequence[_Window]) 
     return None
 
 
-def _fixed_lookup(index: Size) -> tuple[Lookup, Size] | None:
-    """Match an index that needs no data, but is checked since its axis may be too short."""
-    if not isinstance(atom := as_atom(index), Lookup) or (size := as_size(atom.position)) is None:
-        return None
-    return (atom, size) if all(isinstance(v, Symbol) for v in variables_of(size)) else None
+def _constant_values(graph: Graph) -> set[Value]:
+    """Return the constants, and what is computed from those alone, as decoded weights are."""
+    found = {value for value in graph.captures if value.data is not None}
+    for node in graph:
+        found.update(node.outputs if found.issuperset(node.inputs) else ())
+    return found
+
+
+def _weight_loops(node: Node, constants: set[Value]) -> set[Atom]:
+    """Cropped weights could not be shared, nor packed if a call decides their size."""
+    loads = loads_of(node) if isinstance(node.op, Contract) else []
+    return {loop for access in loads if access.source in constants for loop in access.variables}

@@ -33,7 +33,7 @@ def _pooled(op: str, x: Tensor, window: Window, padding: float) -> Tensor:
     def term(i: Shape, k: Shape) -> Expr:
         return _tap(x, window, i, window.near_source(i[2:], k), padding)
 
-    return reduce(op, x.shape[:2] + window.shape, window.useful, term)
+    return reduce(op, x.shape[:2] + window.shape, window.useful_taps, term)
 
 
 @operator("MaxPool", widen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size
@@ -27,16 +28,16 @@ class Window:
         return tuple(i * stride + k * dilation - before for i, k, stride, dilation, before in axes)
 
     def near_source(self, output: Shape, tap: Shape) -> Shape:
-        """Return the tap of the kernel that one of the `useful` ones stands for."""
+        """Return the tap of the kernel that one of the `useful_taps` stands for."""
         starts = self.positions(output, (0,) * len(tap))
-        axes = zip(tap, starts, self.dilations, self.kernel, self.useful)
+        axes = zip(tap, starts, self.dilations, self.kernel, self.useful_taps)
         return tuple(
             k + dims.clamp(dims.ceil_div(-start, dilation), 0, whole - count)
             for k, start, dilation, whole, count in axes
         )
 
-    @property
-    def useful(self) -> Shape:
+    @cached_property
+    def useful_taps(self) -> Shape:
         """As many taps as can meet the source at once. A short kernel keeps its fixed length."""
         axes = zip(self.kernel, self.source, self.dilations)
         return tuple(

@@ -41,7 +41,7 @@ from onnxc.ir.symbolic.polynomial import (
     polynomial,
     terms_of,
 )
-from onnxc.ir.symbolic.proofs import at_most, in_range, is_nonzero, plainly_at_most
+from onnxc.ir.symbolic.proofs import at_most, in_range, may_divide, plainly_at_most
 
 __all__ = ["FUNCTIONS", "LARGEST_SIZE", "LONGEST_AXIS", "Call", "Dim", "Index", "Shape", "Size"]
 __all__ += ["Symbol", "are_related", "as_call", "at_most", "evaluate", "format_call", "in_range"]
@@ -263,7 +263,7 @@ def recombined(size: Size) -> Size:
     for call in divisions(size):
         if call.function == "%" and (parts := linear_in(size, call)):
             dividend, divisor = call.arguments
-            if is_nonzero(divisor, dividend):
+            if may_divide(divisor, dividend):
                 expanded = parts[0] * (dividend - dividend // divisor * divisor) + parts[1]
                 if _count_divisions(expanded) < _count_divisions(size):
                     return recombined(expanded)

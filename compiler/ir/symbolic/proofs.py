@@ -45,13 +45,13 @@ def differ(left: Size, right: Size) -> bool:
     return bool(step and offset % step) or at_most(left + 1, right) or at_most(right + 1, left)
 
 
-def is_nonzero(divisor: Size, dividend: Size) -> bool:
-    """Loops that divide their indices by a size do not run when that size is zero."""
+def may_divide(divisor: Size, dividend: Size) -> bool:
+    """Loops that divide their indices by a size are taken not to run when that size is zero."""
     return bounds(divisor)[0] > 0 or any(isinstance(v, Index) for v in variables_of(dividend))
 
 
 def is_positive(divisor: Size, dividend: Size) -> bool:
-    return bounds(divisor)[0] >= 0 and is_nonzero(divisor, dividend)
+    return bounds(divisor)[0] >= 0 and may_divide(divisor, dividend)
 
 
 @lru_cache(maxsize=1 << 16)

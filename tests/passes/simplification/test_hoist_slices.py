@@ -114,6 +114,24 @@ def test_a_strided_shortcut_spares_the_convolution_before_it():
     check(model, {"x": floats(2, 16, 12, 12)})
 
 
+@pytest.mark.parametrize("weight", ["w = Identity(real)", "w = DequantizeLinear(codes, scale)"])
+def test_weights_stay_whole_so_that_they_can_be_packed_and_shared(weight):
+    model = parse(
+        f"""(float[n, 8] x, float[m] like) => (float[] out) {{
+            {weight}
+            y = MatMul(x, w)
+            count = Shape(like)
+            out = Slice(y, start, count, axis)
+        }}""",
+        real=floats(8, 512),
+        codes=(floats(8, 512) * 20).astype("int8"),
+        scale=floats(1)[0],
+        start=[0],
+        axis=[1],
+    )
+    assert shares(model) == [1]
+
+
 def test_on_a_gpu():
     model, feed = layer(token(0)), {"x": floats(2, 21, WIDTH)}
     outputs = onnxc.compile(model, target="cuda-emulator").run(None, feed)
