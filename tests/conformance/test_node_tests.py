@@ -9,8 +9,8 @@ from conformance.node_tests import all_cases, describe, failure, known_reason
 CHUNKS = 8
 
 
-def assert_all_pass(cases, engine):
-    errors = {case.name: failure(case, engine=engine) for case in cases}
+def assert_all_pass(cases, engine, way="given"):
+    errors = {case.name: failure(case, way, engine) for case in cases}
     failed = [f"{name}: {describe(error)}" for name, error in errors.items() if error]
     assert cases and not failed, "\n".join(failed)
 
@@ -36,3 +36,7 @@ def test_compiled(chunk):
         for position in sorted({0, len(cases) // 2, len(cases) - 1})
     ]
     assert_all_pass(chosen[chunk::CHUNKS], "compiled")
+
+
+def test_short_transforms_of_dynamic_length_keep_their_exact_zeros():
+    assert_all_pass([x for x in passing_cases() if "_dft" in x.name], "evaluator", "dynamic")

@@ -50,7 +50,7 @@ def transform(x: Tensor, sign: int, bins: Size) -> Tensor:
             lambda: [_bluestein(x, sign, bins)],
         )
 
-    [y] = branch(dims.is_less(length, _LANES), lambda: [_direct(x, sign, bins)], fast)
+    [y] = branch(dims.is_less(length, _LONGEST_DIRECT), lambda: [_direct(x, sign, bins)], fast)
     return shaped(y, [*x.shape[:-2], bins, 2], "the spectrum")
 
 

@@ -50,7 +50,7 @@ def test_compiled_transforms_of_long_signals():
 
 def test_a_compiled_transform_of_any_length():
     compare = spectra({"x": floats(2, 8, 1)}, x="n, length")
-    for length in 1, 7, 8, 9, 16, 32, 400, 512, 65537:
+    for length in 1, 7, 63, 64, 65, 128, 400, 512, 65537:
         compare(x=floats(2, length, 1))
 
 
