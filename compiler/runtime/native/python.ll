@@ -14,6 +14,7 @@
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
 @onnxc_array_type = global ptr null ; set from Python, since only functions can be imported
+@is_in_python = internal global i32 0, align 128 ; a call has returned, and none has begun since
 
 declare i8 @PyArray_EquivTypes(ptr, ptr)
 declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
@@ -48,8 +49,10 @@ run:
   %inputs = load ptr, ptr %tensors.at
   %outputs = getelementptr %Tensor, ptr %inputs, i64 %count
   %thread = call ptr @PyEval_SaveThread()
+  store atomic i32 0, ptr @is_in_python monotonic, align 4
   store ptr %thread, ptr %thread.at
   %status = call i32 @onnxc_call(ptr %code, ptr %call, ptr %weights, ptr %inputs, ptr %outputs)
+  call void @await_turn()
   call void @PyEval_RestoreThread(ptr %thread)
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %collect, label %failed
@@ -72,6 +75,25 @@ report:
   %wide = sext i32 %reason to i64
   %number = call ptr @PyLong_FromLongLong(i64 %wide)
   ret ptr %number
+}
+
+; A thread that finds the GIL taken sleeps, for longer than a small model runs. If another caller
+; has it, that one is likely to call again at once, so spin for a few microseconds first.
+define internal void @await_turn() {
+entry:
+  br label %try
+try:
+  %spins = phi i64 [ 0, %entry ], [ %spun, %spin ]
+  %outcome = cmpxchg ptr @is_in_python, i32 0, i32 1 monotonic monotonic
+  %is_ours = extractvalue { i32, i1 } %outcome, 1
+  br i1 %is_ours, label %done, label %spin
+spin:
+  call void @relax()
+  %spun = add i64 %spins, 1
+  %is_long = icmp ugt i64 %spun, 200
+  br i1 %is_long, label %done, label %try
+done:
+  ret void
 }
 
 ; Let Python's signal handlers run, about once a second. The slots directly follow the binding.
