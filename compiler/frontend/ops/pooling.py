@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxc.frontend.ops.window import Window, sliding_window, transposed_window
 from onnxc.frontend.registry import operator
 from onnxc.ir.arithmetic import power, sqrt, where
-from onnxc.ir.dtypes import INT64, highest, lowest
+from onnxc.ir.dtypes import INT64, highest, is_float, lowest
 from onnxc.ir.expr import Expr, guard, inside, scalar
 from onnxc.ir.symbolic import dims
 from onnxc.ir.symbolic.dims import Shape, Size
@@ -36,6 +38,13 @@ def _pooled(op: str, x: Tensor, window: Window, padding: float) -> Tensor:
     return reduce(op, x.shape[:2] + window.shape, window.useful_taps, term)
 
 
+def _meets_source(window: Window) -> Tensor:
+    def is_inside(i: Shape, k: Shape) -> Expr:
+        return inside(window.positions(i, k), window.source)
+
+    return reduce("or", window.shape, window.kernel, is_inside)
+
+
 @operator("MaxPool", widen=True)
 def max_pool(
     x: Tensor,
@@ -54,6 +63,8 @@ def max_pool(
     )
     shape, least = x.shape[:2] + window.shape, lowest(x.dtype)
     y = _pooled("max", x, window, least)
+    if is_float(x.dtype) and max(window.dilations) > 1:  # the taps may straddle the whole image
+        y = where(_meets_source(window), y, float(np.finfo(x.dtype).min))
     if output_count == 1:
         return [y]
 

@@ -43,6 +43,12 @@ def test_a_long_window_visits_only_the_image(op, window):
     compiling.check(model, *({"x": floats(1, 2, *sides)} for sides in [(7, 6), (41, 19)]))
 
 
+def test_a_dilated_window_may_hold_only_padding():
+    window = "kernel_shape = [2, 2], dilations = [3, 1], pads = [1, 0, 1, 0]"
+    model = parse(f"(float[1, 2, h, w] x) => (y) {{ y = MaxPool<{window}>(x) }}")
+    compiling.check(model, *({"x": floats(1, 2, height, 9)} for height in (2, 5)))
+
+
 @pytest.mark.parametrize("op", ["GlobalMaxPool", "GlobalLpPool", "GlobalAveragePool"])
 @pytest.mark.parametrize("shape", [(2, 3, 5), (0, 3, 2, 2)])
 def test_global(op, shape):
