@@ -5,6 +5,7 @@ waits in its stream until something synchronizes, and then runs on the emulator.
 """
 
 import ctypes
+import gc
 import itertools
 import subprocess
 import sys
@@ -146,6 +147,7 @@ class MockDriver:
 
     def __enter__(self):
         _install()
+        gc.collect()  # or an earlier mock's garbage could free our memory at the same address
         MockDriver.active = self
         return self
 
