@@ -34,6 +34,7 @@ class Local(Atom):
 
     def __init__(self, name: str, size: Size) -> None:
         super().__init__(name, max(bounds(size)[0], 0), bounds(size)[1], [self])
+        self.typical = max(dims.typical(size), 0)
 
 
 class _Passed(Atom):

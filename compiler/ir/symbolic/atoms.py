@@ -134,15 +134,14 @@ def evaluate(size: Size, values: Mapping[Atom, int] | Callable[[Atom], int]) -> 
 
     for atom in nested_atoms(size):
         arguments = tuple(map(total, atom.arguments))
-        result = atom.rebuilt(arguments) if arguments else value_of(atom)
-        assert not isinstance(result, Dim)
-        known[atom] = int(result)
+        result = atom.rebuilt(arguments) if arguments else atom.dim
+        known[atom] = int(value_of(atom) if isinstance(result, Dim) else result)
     return total(size)
 
 
 def typical(size: Size) -> int:
     """Return a guess at a size, for choices that only affect speed."""
-    return evaluate(size, lambda atom: atom.typical if isinstance(atom, Symbol) else 0)
+    return evaluate(size, lambda atom: atom.typical)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -12,7 +12,7 @@ from onnxc.targets.cpu.arch import find_arch
 from onnxc.targets.cpu.schedules.gemm.planning import plan_product
 
 from support import networks
-from support.compiling import optimized
+from support.compiling import check, optimized
 from support.models import floats, parse
 
 ARCHS = [
@@ -72,3 +72,16 @@ def test_no_weight_is_packed_while_the_model_runs(network, arch):
 def test_the_plan_says_so_if_one_is():
     plans = plans_with_weights(products(), "x86-64-v3", disable=["pack-weights"])
     assert "M n0, N 100, K 70" in str(plans[0]) and "panels copied" in str(plans[0])
+
+
+@pytest.mark.parametrize("columns", [128, 150, "n"])
+def test_a_transposed_panel_is_packed_in_squares_however_wide(columns, tmp_path):
+    model = parse(
+        f"(float[40, 64] q, float[{columns}, 64] k) => (y) {{ y = Gemm<transB=1>(q, k) }}"
+    )
+    check(
+        model,
+        {"q": floats(40, 64), "k": floats(128 if columns == 128 else 150, 64)},
+        dump_dir=tmp_path,
+    )
+    assert any("transpose(" in path.read_text("utf-8") for path in tmp_path.glob("*.py"))
