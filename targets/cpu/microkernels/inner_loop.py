@@ -33,8 +33,7 @@ class Loop(Routine):
             total: self.at("%sums", row * tile.row_bytes + column * tile.vector_bytes)
             for (row, column), total in self._totals.items()
         }
-        with self.counting("%taps") as tap:
-            self._tap(self.row_starts(tap, self._height))
+        self._all_taps()
         self._finish()
         with self.unless(self.compare("eq", "%resume", 0)):
             for total, spill in spills.items():
@@ -49,6 +48,10 @@ class Loop(Routine):
 
     def _finish(self) -> None:
         """Turn the totals into the sums of each row, if the steps keep them in another form."""
+
+    def _all_taps(self) -> None:
+        with self.counting("%taps") as tap:
+            self._tap(self.row_starts(tap, self._height))
 
     def _tap(self, rows: Sequence[str]) -> None:
         self.store("i64", self._offset, "%skipped")
@@ -118,13 +121,17 @@ class Loop(Routine):
         return offset
 
     def _next_weights(self, step: int) -> list[str]:
-        """Return the panel's next row, for the given step of a trip."""
+        panel = self._next_panel_row(step)
+        return [self._vector(panel, column, "sext") for column in range(self._vectors)]
+
+    def _next_panel_row(self, step: int) -> str:
+        """Return where the panel's next row is, for the given step of a trip."""
         tile = self.tile
         panel = self.advanced(self._panel, tile.steps[1])
         ahead = self.advanced(self._ahead, "%ahead_step")
         if tile.form != "strided" and step * tile.row_bytes % 256 == 0:
             self.prefetch(ahead)
-        return [self._vector(panel, column, "sext") for column in range(self._vectors)]
+        return panel
 
     def _row_vector(self, row: str, column: int) -> str:
         lanes = self.tile.lanes

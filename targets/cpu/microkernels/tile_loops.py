@@ -10,6 +10,7 @@ from onnxc.ir.dtypes import is_float
 from onnxc.targets.cpu.microkernels import amx, large_pairs, neon
 from onnxc.targets.cpu.microkernels.blocked import BlockedTile, blocked_library
 from onnxc.targets.cpu.microkernels.inner_loop import Loop
+from onnxc.targets.cpu.microkernels.sliding import SlidingLoop
 from onnxc.targets.cpu.microkernels.tile_routines import Routine
 from onnxc.targets.cpu.microkernels.tiles import PREFIX, TALLEST_TILE, Method, Tile, Variants
 
@@ -39,8 +40,7 @@ def _library(variants: Variants) -> str:
     tile, heights, widths = variants.tile, sorted(variants.heights), sorted(variants.widths)
     shapes = list(product(heights, widths))
     declarations: dict[str, None] = {}
-    loop = _LOOPS.get(tile.method, Loop)
-    functions = [loop(tile, *shape, declarations).written() for shape in shapes]
+    functions = [_loop(tile, h)(tile, h, v, declarations).written() for h, v in shapes]
     for vectors in widths if tile.has_marks else ():
         write = neon.write_column_sums if tile.method == "signed" else large_pairs.write_marking
         write(routine := Routine(tile, declarations), vectors)
@@ -66,6 +66,12 @@ def _library(variants: Variants) -> str:
         "}",
     ]
     return "\n".join(lines)
+
+
+def _loop(tile: Tile, height: int) -> type[Loop]:
+    """Lower tiles are rare, and not worth the time to compile a sliding loop."""
+    slides = tile.window > 1 and height == tile.height
+    return SlidingLoop if slides else _LOOPS.get(tile.method, Loop)
 
 
 def _unless_deep(tile: Tile) -> list[str]:

@@ -75,6 +75,7 @@ class Tile:
     vectors: int
     method: Method
     form: Literal["dense", "strided", "depthwise", "depthwise_masked", "amx"] = "dense"
+    window: int = 1  # the taps that a depthwise tile takes at once: see `sliding`
 
     @property
     def is_narrow(self) -> bool:
@@ -133,7 +134,7 @@ class Tile:
     @property
     def steps(self) -> tuple[int | str, int | str]:
         """The bytes from one step to the next, in a row and in the panel."""
-        is_dense = self.form == "dense"
+        is_dense = self.form == "dense" or self.window > 1
         return (self.dtype.itemsize, self.row_bytes) if is_dense else ("%row_step", "%panel_step")
 
     @property
@@ -148,7 +149,8 @@ class Tile:
     @property
     def name(self) -> str:
         size = f"{self.height}x{self.width}"
-        return f"{short_type(self.stored)}_{size}{'' if self.form == 'dense' else '_' + self.form}"
+        form = f"_{self.form}" * (self.form != "dense") + f"_by{self.window}" * (self.window > 1)
+        return f"{short_type(self.stored)}_{size}{form}"
 
 
 @dataclass(frozen=True)

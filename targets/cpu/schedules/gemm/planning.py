@@ -24,6 +24,7 @@ _FEW_ROWS = 16  # up to this many, panels are read where they lie, however far a
 _MOST_STREAMED_ROWS = 3
 _BAND_BYTES = 16 << 10  # half of a first-level cache
 _DEEP = 256  # steps, beside which a tile's index arithmetic costs nothing
+_LEAST_WINDOW = 4  # of taps: with fewer, sliding saves no time
 _MOST_PARTS = 256  # their sums are added one after another
 _TASKS_PER_THREAD = 4
 
@@ -133,7 +134,7 @@ def plan_product(nest: Nest, cpu: Cpu) -> Plan | None:
     parts, part_length = _parts(product, cpu)
     return Plan(
         product,
-        _with_strides(product, rows, in_place),
+        _for_operands(product, rows, in_place),
         rows,
         "in place" if in_place is not None else "copied" if is_copied else "decoded",
         codes if in_place is None else in_place,
@@ -186,14 +187,33 @@ def _is_packed(product: Product, access: Load) -> bool:
     return stride_along(access.indices[0], product.steps[-1]) == product.width * product.group
 
 
-def _with_strides(product: Product, rows: PaddedLoad | None, panels: Load | None) -> Tile:
-    """Return the microkernel that suits operands with gaps, if these have any."""
+def _for_operands(product: Product, rows: PaddedLoad | None, panels: Load | None) -> Tile:
+    """Return the microkernel that suits how the operands lie."""
+    has_dense_panels = panels is None or _is_packed(product, panels)
+    if product.tile.is_depthwise:
+        return _sliding(product, rows) if rows and has_dense_panels else product.tile
     has_dense_rows = not rows or (
         stride_along(rows.access.indices[0], product.inner_loop) == product.group
     )
-    is_dense = has_dense_rows and (panels is None or _is_packed(product, panels))
-    tile = product.tile
-    return tile if is_dense or tile.is_depthwise else replace(tile, form="strided")
+    is_dense = has_dense_rows and has_dense_panels
+    return product.tile if is_dense else replace(product.tile, form="strided")
+
+
+def _sliding(product: Product, rows: PaddedLoad) -> Tile:
+    """Take a line of a depthwise window at once, or as much of it as the spare registers hold."""
+    tile, line, tap = product.tile, product.rows[-1], product.steps[-1]
+    [offset] = rows.access.indices
+    if tile.is_narrow or not isinstance(tap.extent, int):
+        return tile
+    if stride_along(offset, line) != stride_along(offset, tap):
+        return tile
+    if dims.typical(line.extent) < 2 * tile.height:  # most tiles would cross its end
+        return tile
+    spare = tile.registers.count - tile.height * tile.vectors - 1
+    pieces = -(-tap.extent // spare)
+    window = tap.extent // pieces
+    fits_lines = tap.extent % window == 0 or len(product.steps) == 1
+    return replace(tile, window=window) if fits_lines and window >= _LEAST_WINDOW else tile
 
 
 def _parts(product: Product, cpu: Cpu) -> tuple[int, Size]:
