@@ -123,7 +123,7 @@ def nested_atoms(*sizes: Size) -> Iterator[Atom]:
 
 
 def evaluate(size: Size, values: Mapping[Atom, int] | Callable[[Atom], int]) -> int:
-    """Return the value of a size, given those of its symbols."""
+    """Return the value of a size, given those of its symbols and other variables."""
     if not isinstance(size, Dim):
         return size
     value_of = values if callable(values) else values.__getitem__

@@ -43,7 +43,7 @@ class Atom:
     """An integer unknown with bounds: a variable, or a function of other polynomials."""
 
     arguments: tuple[Size, ...] = ()
-    typical = 0  # so a loop's variable counts as at its first step
+    typical = 0  # a guess at the value; for a loop's variable, this is the first step
 
     def __init__(self, text: str, low: Bound, high: Bound, variables: Iterable[Atom]) -> None:
         if len(text) > _LONGEST_TEXT:  # nested functions would grow exponentially

@@ -134,7 +134,7 @@ class Tile:
     @property
     def steps(self) -> tuple[int | str, int | str]:
         """The bytes from one step to the next, in a row and in the panel."""
-        is_dense = self.form == "dense" or self.window > 1
+        is_dense = self.form == "dense" or self.window > 1  # only packed panels slide
         return (self.dtype.itemsize, self.row_bytes) if is_dense else ("%row_step", "%panel_step")
 
     @property

@@ -209,11 +209,11 @@ def _sliding(product: Product, rows: PaddedLoad) -> Tile:
         return tile
     if dims.typical(line.extent) < 2 * tile.height:  # most tiles would cross its end
         return tile
-    spare = tile.registers.count - tile.height * tile.vectors - 1
-    pieces = -(-tap.extent // spare)
-    window = tap.extent // pieces
-    fits_lines = tap.extent % window == 0 or len(product.steps) == 1
-    return replace(tile, window=window) if fits_lines and window >= _LEAST_WINDOW else tile
+    spare = tile.registers.count - tile.height * tile.vectors - 1  # beside the sums and a pixel
+    windows = (tap.extent // pieces for pieces in range(1, tap.extent // _LEAST_WINDOW + 1))
+    # Taps that one line leaves over would put the windows of the next across two lines.
+    whole = (x for x in windows if tap.extent % x == 0 or len(product.steps) == 1)
+    return replace(tile, window=next((x for x in whole if x <= spare), 1))
 
 
 def _parts(product: Product, cpu: Cpu) -> tuple[int, Size]:
